@@ -12,8 +12,8 @@ from pathlib import Path
 
 from common import QUESTION, Result, granite_folder, pagemoe, print_table, run_cases, run_json, scratch
 
-from pagemoe.demo_text import python_prose
-from pagemoe.memory.units import GIB
+from pagemoe.tools.demo_text import python_prose
+from pagemoe.units import GIB
 
 RANKS, TARGET = 2, 0.6
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from common import print_table
 
-from pagemoe.report.trace import Visit, replay
+from pagemoe.tools.report.trace import Visit, replay
 
 Key = tuple[int, int]
 Worth = Callable[[int, Key], float]  # of a page, told at each step that uses it; the least worth leaves first

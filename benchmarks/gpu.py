@@ -21,10 +21,10 @@ import torch
 from common import QUESTION, granite_folder, pagemoe, print_table, run_cases, scratch
 from gpu_work import Rate
 
+from pagemoe.checkpoint.presets import PRESET_CONFIGS
 from pagemoe.decode.estimate import measure_disk
-from pagemoe.graphs.paths import path_of
-from pagemoe.models.build import Blueprint
-from pagemoe.models.presets import PRESET_CONFIGS
+from pagemoe.decode.paths import path_of
+from pagemoe.loader.build import ModelLoader
 
 _SHRUNK = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "num_experts_per_tok": 2}
 _SHRUNK |= {"vocab_size": 260, "num_hidden_layers": 2, "intermediate_size": 32}
@@ -63,7 +63,7 @@ class Bench:
                 pagemoe("generate", source, "--prompt", QUESTION, *flags)
             for job in jobs:
                 job.result()
-        pager = Blueprint(self.folder / names[0], "cpu", resident=16).pager
+        pager = ModelLoader(self.folder / names[0], "cpu", resident=16).pager
         self.link, self.disk = work.link_speed(self.device, self.size(1 << 30, 1 << 20)), measure_disk(pager)
         pager.close()
         name = "no GPU" if self.tiny else torch.cuda.get_device_name()
@@ -71,17 +71,17 @@ class Bench:
 
     def paged(self, name: str, *, decoding: bool = False, host_share: float | None = None, **options: Any) -> Any:
         """`host_share` is the part of the experts that host memory has room for."""
-        blueprint = Blueprint(self.folder / name, self.device, workdir=self.folder, **options)
-        frames = None if host_share is None else int(host_share * blueprint.pager.experts)
+        loader = ModelLoader(self.folder / name, self.device, workdir=self.folder, **options)
+        frames = None if host_share is None else int(host_share * loader.pager.experts)
         if self.tiny and decoding:
             sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
             gpu = importlib.import_module("fake_gpu").FakeGpu()
             return importlib.import_module("graph_support").build_on(gpu, self.folder / name, frames=frames, **options)
         if frames is not None:
-            planner = blueprint.pager.planner
+            planner = loader.pager.planner
             others = sum(row.host for row in planner.plan.rows if row.label != "experts")
-            planner.budget = replace(planner.budget, host_memory=others + frames * blueprint.pager.weights.slot_bytes)
-        return blueprint.build()
+            planner.budget = replace(planner.budget, host_memory=others + frames * loader.pager.weights.slot_bytes)
+        return loader.build()
 
     def row(self, label: str, rate: Rate | None, limit: float | None = None, target: float | None = None) -> list[Any]:
         """`limit` is in tokens a second."""

@@ -14,8 +14,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 import pagemoe
+from pagemoe.decode.graphs.segments import Layer
 from pagemoe.experts.module import pagers_of
-from pagemoe.graphs.stretches import Layer
 
 PROMPT_TOKENS = 16
 
@@ -110,7 +110,7 @@ def routed_as(routes: np.ndarray, model: Any) -> Iterator[Callable[[int], object
 
     Random weights route unlike real ones. The bias reaches the guesses too, which makes them always right.
     """
-    experts, top_k = model.pager.banks[0].count, routes.shape[2]
+    experts, top_k = model.pager.layers[0].count, routes.shape[2]
     biases = torch.zeros(*routes.shape[:2], experts).scatter_(
         2, torch.from_numpy(routes).long(), (20 + 4 * torch.arange(top_k, 0.0, -1)).expand(routes.shape)
     )

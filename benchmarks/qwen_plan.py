@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 from common import print_table, scratch
 
+from pagemoe.checkpoint import internals
+from pagemoe.checkpoint.folder import SINGLE_FILE, make_config
+from pagemoe.checkpoint.presets import PRESET_CONFIGS
 from pagemoe.memory.machine import Machine
-from pagemoe.memory.units import GIB, format_size
-from pagemoe.models import internals
-from pagemoe.models.checkpoint import SINGLE_FILE, make_config
-from pagemoe.models.presets import PRESET_CONFIGS
 from pagemoe.options import Recipe
 from pagemoe.pager.header import Spec, encode_header
-from pagemoe.training.job import blueprint_for, cost_of, workload_for
+from pagemoe.training.setup import cost_of, loader_for, workload_for
+from pagemoe.units import GIB, format_size
 
 MACHINE = Machine(host=24 * GIB, device=11 * GIB, runtime=2 * GIB)
 RECIPES = {
@@ -37,9 +37,9 @@ def write_hollow_checkpoint(folder: Path) -> None:
 
 
 def row(folder: Path, recipe: Recipe) -> list[object]:
-    blueprint = blueprint_for(folder, recipe, {"device": "cpu"})
-    blueprint.pager.planner._machine = MACHINE
-    plan, cost = blueprint.pager.planner.solve(workload_for(blueprint, recipe)), cost_of(blueprint, recipe)
+    loader = loader_for(folder, recipe, {"device": "cpu"})
+    loader.pager.planner._machine = MACHINE
+    plan, cost = loader.pager.planner.solve(workload_for(loader, recipe)), cost_of(loader, recipe)
     sizes = plan.total("device"), plan.total("host"), cost.scratch, cost.save, cost.per_step
     return [plan.slots["weights"], plan.frames["weights"], *map(format_size, sizes)]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from common import QUESTION, granite_folder, pagemoe, print_table, run_cases, run_json, scratch
 
-from pagemoe.models.presets import PRESET_CONFIGS
+from pagemoe.checkpoint.presets import PRESET_CONFIGS
 
 FULL = ("--trainable", "all", "--optimizer", "adafactor", "--batch-size", 2, "--seq-len", 512)
 

@@ -15,9 +15,9 @@ from pagemoe.cli.advice import with_fitting_command
 from pagemoe.cli.options import PATH, json_option, model_options, sizing_options, take_given
 from pagemoe.cli.output import Bars, note, report_pager, result
 from pagemoe.cli.signals import unwinding_on_signals
-from pagemoe.memory.units import format_size
 from pagemoe.options import QUANTISATIONS, Recipe
 from pagemoe.pager.errors import PagemoeError, PlanError
+from pagemoe.units import format_size
 
 Show = Callable[[Any], None]
 _BUDGETS = ("device", "resident", "device_memory", "host_memory", "max_context")
@@ -35,15 +35,15 @@ def command(source: str, out: Path | None, quant: str | None, int8_trunk: bool, 
 
     The training options describe the run to plan for.
     """
-    from pagemoe.training.job import blueprint_for, recipe_for
+    from pagemoe.training.setup import loader_for, recipe_for
 
     if out is None and (quant or int8_trunk):
         raise PagemoeError("quantising writes a new store, so it needs --out DIR")
     recipe = recipe_for(source, take_given(Recipe, options))
     values = {} if out is None else _pack(source, out, quant, int8_trunk, options)
-    blueprint = blueprint_for(out or source, recipe, options)
+    loader = loader_for(out or source, recipe, options)
     try:
-        model = blueprint.build()
+        model = loader.build()
     except PlanError as error:
         if out is None:
             raise
@@ -52,14 +52,14 @@ def command(source: str, out: Path | None, quant: str | None, int8_trunk: bool, 
         advice = PlanError(f"the store is whole, but {error.reason}", error.fix and {**given, **error.fix})
         raise PagemoeError(with_fitting_command(advice, ["build", str(out)])) from error
     show = Console(markup=False, highlight=False, emoji=False, stderr=as_json).print
-    values |= _check(model, show) | _plan_generating(model, show) | _plan_training(blueprint, recipe, show)
+    values |= _check(model, show) | _plan_generating(model, show) | _plan_training(loader, recipe, show)
     result(values | report_pager(model.pager), None, as_json=as_json)
 
 
 def _pack(source: str, out: Path, quant: str | None, int8_trunk: bool, options: dict[str, Any]) -> dict[str, Any]:
-    from pagemoe.models.build import build_for_one_pass
-    from pagemoe.models.writing import check_unused
-    from pagemoe.quant.packing import pack
+    from pagemoe.checkpoint.writing import check_unused
+    from pagemoe.loader.build import build_for_one_pass
+    from pagemoe.models.packing import pack
 
     check_unused(out)
     model = build_for_one_pass(source, **options)
@@ -84,17 +84,17 @@ def _check(model: Any, show: Show) -> dict[str, Any]:
                 "the model loads, but its logits are not finite; try `pagemoe verify` or another --dtype"
             )
     dtype = str(model.provenance.dtype).removeprefix("torch.")
-    stored = next((bank.maths.format.name for bank in pager.banks.values() if bank.maths.format), dtype)
+    stored = next((bank.maths.format.name for bank in pager.layers.values() if bank.maths.format), dtype)
     show(
         f"{model.config.model_type} in {dtype} on {model.device}: {pager.experts} {stored} experts of "
-        f"{format_size(pager.weights.slot_bytes)} in {len(pager.banks)} layers. The forward pass is sound."
+        f"{format_size(pager.weights.slot_bytes)} in {len(pager.layers)} layers. The forward pass is sound."
     )
     return {"model_type": model.config.model_type, "device": str(model.device), "experts": pager.experts}
 
 
 def _plan_generating(model: Any, show: Show) -> dict[str, Any]:
     from pagemoe.decode.estimate import estimate_decoding
-    from pagemoe.graphs.paths import path_of
+    from pagemoe.decode.paths import path_of
 
     planner, estimate = model.pager.planner, estimate_decoding(model)
     show(_table(f"Generating, {planner.workload.context} tokens of context", planner.plan, model.device))
@@ -110,16 +110,16 @@ def _plan_generating(model: Any, show: Show) -> dict[str, Any]:
     return {"generating": _totals(planner.plan), "estimate": asdict(estimate), "decoding": path.name}
 
 
-def _plan_training(blueprint: Any, recipe: Recipe, show: Show) -> dict[str, Any]:
-    from pagemoe.training.job import cost_of, workload_for
+def _plan_training(loader: Any, recipe: Recipe, show: Show) -> dict[str, Any]:
+    from pagemoe.training.setup import cost_of, workload_for
 
     title = f"Training {recipe.trainable} with {recipe.optimizer}, {recipe.micro_batch_size} x {recipe.seq_len} tokens"
     try:
-        plan, cost = blueprint.pager.planner.solve(workload_for(blueprint, recipe)), cost_of(blueprint, recipe)
+        plan, cost = loader.pager.planner.solve(workload_for(loader, recipe)), cost_of(loader, recipe)
     except PagemoeError as error:
         show(f"\n{title}: {error.reason if isinstance(error, PlanError) else error}.")
         return {"training": None}
-    show(_table(title, plan, blueprint.device))
+    show(_table(title, plan, loader.device))
     show(
         f"Training needs {format_size(cost.scratch)} of scratch space and {format_size(cost.save)} for each save, "
         f"and writes up to {format_size(cost.per_step)} a step."

@@ -19,7 +19,7 @@ from pagemoe.pager.errors import PagemoeError
 
 if TYPE_CHECKING:
     from pagemoe.serving.conversation import Conversation
-    from pagemoe.serving.job import Event, Job
+    from pagemoe.serving.sequence import Event, Job
     from pagemoe.serving.service import Service
 
 _HELP = "Ctrl-C stops a reply. /reset forgets the chat, /exit or Ctrl-D leaves, and a final \\ continues a line."
@@ -133,7 +133,7 @@ class _Printer:
         self._reasoning = False
 
     def show(self, event: "Event") -> None:
-        from pagemoe.serving.replies import Reasoning
+        from pagemoe.chat.replies import Reasoning
 
         if isinstance(event, Reasoning):
             click.secho(_CONTROLS.sub("", event.text), err=True, dim=True, nl=False)

@@ -7,8 +7,8 @@ import click
 from pagemoe.cli.options import COUNT, PATH, SEED, json_option
 from pagemoe.cli.output import Bars, result
 from pagemoe.cli.signals import unwinding_on_signals
-from pagemoe.memory.units import format_size
 from pagemoe.options import PRESETS, QUANTISATIONS
+from pagemoe.units import format_size
 
 
 @click.command("create")

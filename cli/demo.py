@@ -30,17 +30,17 @@ _PROMPT = "The "
 @json_option
 def command(data: tuple[Path, ...], out: Path | None, steps: int, seed: int, as_json: bool, **options: Any) -> int:
     """Create a character model, train it with most experts on disk, and print text from before and after."""
-    from pagemoe.demo_text import python_prose
-    from pagemoe.models.build import build_paged
+    from pagemoe.checkpoint.writing import new_folder
+    from pagemoe.loader.build import build_paged
     from pagemoe.models.creation import create
-    from pagemoe.models.writing import new_folder
-    from pagemoe.report.training import REPORT_FILE, write_training_report
-    from pagemoe.training.job import Job, Request
+    from pagemoe.tools.demo_text import python_prose
+    from pagemoe.tools.report.training import REPORT_FILE, write_training_report
+    from pagemoe.training.setup import TrainingRequest, TrainingSetup
 
-    def request(folder: Path) -> Request:
+    def request(folder: Path) -> TrainingRequest:
         settings = {"steps": steps, "batch_size": 12, "seq_len": 64, "val_split": 0.05, "seed": seed}
         paths = data or (folder / "text.txt",)
-        return Request(
+        return TrainingRequest(
             source=folder / "model", data=paths, out=folder / "run", settings=settings, model_options=options
         )
 
@@ -50,7 +50,9 @@ def command(data: tuple[Path, ...], out: Path | None, steps: int, seed: int, as_
         create(draft / "model", seed=seed)
         if not data:
             (draft / "text.txt").write_text(python_prose(), encoding="utf-8")
-        Job(request(draft), lambda _: lambda *_: None)  # if the data or a flag is refused, nothing is left behind
+        TrainingSetup(
+            request(draft), lambda _: lambda *_: None
+        )  # if the data or a flag is refused, nothing is left behind
     untrained = build_paged(out / "model", **options)
     before = _sample("Before training:", untrained, seed)
     untrained.pager.close()
@@ -69,8 +71,8 @@ def command(data: tuple[Path, ...], out: Path | None, steps: int, seed: int, as_
 
 
 def _sample(title: str, model: Any, seed: int) -> str:
-    from pagemoe.generation import encode_prompt, generate_text
-    from pagemoe.models.checkpoint import load_tokenizer
+    from pagemoe.checkpoint.folder import load_tokenizer
+    from pagemoe.serving.generation import encode_prompt, generate_text
 
     def show(text: str) -> None:  # an untrained model emits control characters, which a terminal would obey
         write("".join(c if c.isprintable() or c == "\n" else "?" for c in text))

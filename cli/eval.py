@@ -12,7 +12,7 @@ from pagemoe.cli.output import Bars, result, warn_of_cuts
 from pagemoe.cli.ranks import expert_parallel_option, joined, lanes_option, report_ranks, timeout_option
 
 if TYPE_CHECKING:
-    from pagemoe.distributed.team import Team
+    from pagemoe.experts.parallel import ParallelContext
     from pagemoe.training.evaluation import Evaluation
 
 
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 @json_option
 def command(source: str, data: tuple[Path, ...], seq_len: int, batch_size: int, as_json: bool, **options: Any) -> None:
     """Measure a model's loss on data."""
-    with joined(options) as team:
-        found, pager = _measure(source, data, seq_len, batch_size, team, options)
+    with joined(options) as parallel:
+        found, pager = _measure(source, data, seq_len, batch_size, parallel, options)
         text = (
             f"loss {found.loss:.4f}, perplexity {found.perplexity:.2f}, "
             f"{found.bits_per_byte:.3f} bits per byte, over {found.tokens} tokens"
@@ -37,33 +37,38 @@ def command(source: str, data: tuple[Path, ...], seq_len: int, batch_size: int, 
 
 
 def _measure(
-    source: str, data: tuple[Path, ...], seq_len: int, batch_size: int, team: "Team", options: dict[str, Any]
+    source: str,
+    data: tuple[Path, ...],
+    seq_len: int,
+    batch_size: int,
+    parallel: "ParallelContext",
+    options: dict[str, Any],
 ) -> tuple["Evaluation", Any]:
+    from pagemoe.checkpoint.folder import load_tokenizer
     from pagemoe.data import load_dataset
+    from pagemoe.loader.build import ModelLoader
     from pagemoe.memory.needs import Workload
     from pagemoe.memory.plan import halvings
-    from pagemoe.models.build import Blueprint
-    from pagemoe.models.checkpoint import load_tokenizer
     from pagemoe.training.evaluation import evaluate
 
     def workload(rows: int) -> Workload:
-        return Workload(tokens=-(-rows // team.data_size) * seq_len, scoring=True)
+        return Workload(tokens=-(-rows // parallel.data_size) * seq_len, scoring=True)
 
-    now = datetime.fromisoformat(team.gather(datetime.now().isoformat())[0])  # chat templates may print it
+    now = datetime.fromisoformat(parallel.gather(datetime.now().isoformat())[0])  # chat templates may print it
     with Bars() as bars, ExitStack() as stack:
-        with team.together():
-            blueprint = Blueprint(source, trainable=None, **options)
-            team.place(blueprint.pager)
-            tokenizer, workdir = load_tokenizer(blueprint.checkpoint.folder), blueprint.pager.workdir()
+        with parallel.together():
+            loader = ModelLoader(source, trainable=None, **options)
+            parallel.place(loader.pager)
+            tokenizer, workdir = load_tokenizer(loader.checkpoint.folder), loader.pager.workdir()
             reading = bars.phase("Reading data")
-            vocabulary = blueprint.pager.planner.trunk.vocabulary
+            vocabulary = loader.pager.planner.trunk.vocabulary
             dataset = load_dataset(
                 data, tokenizer, seq_len=seq_len, workdir=workdir, progress=reading, now=now, vocabulary=vocabulary
             )
             warn_of_cuts(stack.enter_context(dataset), bars.note)
             smaller = [({"batch_size": rows}, workload(rows)) for rows in halvings(batch_size)]
-            model = blueprint.build(workload(batch_size), smaller)
-        team.agree_on(blueprint.source)
-        team.agree({"--data": dataset.fingerprint, "--seq-len": seq_len, "--batch-size": batch_size})
-        team.adopt(model)
+            model = loader.build(workload(batch_size), smaller)
+        parallel.agree_on(loader.source)
+        parallel.agree({"--data": dataset.fingerprint, "--seq-len": seq_len, "--batch-size": batch_size})
+        parallel.adopt(model)
         return evaluate(model, dataset, batch_size, bars.phase("Evaluating")), model.pager

@@ -8,7 +8,7 @@ import click
 from pagemoe.cli.options import PATH, json_option, local_model_options
 from pagemoe.cli.output import Bars, result
 from pagemoe.cli.signals import unwinding_on_signals
-from pagemoe.memory.units import format_size
+from pagemoe.units import format_size
 
 
 @click.command("export")
@@ -18,10 +18,10 @@ from pagemoe.memory.units import format_size
 @json_option
 def command(source: str, out: Path, adapter: bool, as_json: bool, **options: Any) -> None:
     """Write a run as a standard Hugging Face checkpoint, with any adapters merged."""
+    from pagemoe.checkpoint.writing import check_unused
+    from pagemoe.loader.build import build_for_one_pass
     from pagemoe.memory.machine import peak_rss
-    from pagemoe.models.build import build_for_one_pass
     from pagemoe.models.export import export_adapter, export_model
-    from pagemoe.models.writing import check_unused
 
     check_unused(out)
     model = build_for_one_pass(source, **options)

@@ -22,7 +22,7 @@ from pagemoe.options import Sampling
 from pagemoe.pager.errors import PagemoeError
 
 if TYPE_CHECKING:
-    from pagemoe.distributed.team import Team
+    from pagemoe.experts.parallel import ParallelContext
 
 
 @click.command("generate")
@@ -41,37 +41,37 @@ if TYPE_CHECKING:
 @json_option
 def command(**options: Any) -> None:
     """Stream a reply to a prompt."""
-    with joined(options) as team:
-        _generate(team, **options)
+    with joined(options) as parallel:
+        _generate(parallel, **options)
 
 
 def _generate(
-    team: "Team", source: str, prompt: str, system: str | None, raw: bool, as_json: bool, **options: Any
+    parallel: "ParallelContext", source: str, prompt: str, system: str | None, raw: bool, as_json: bool, **options: Any
 ) -> None:
+    from pagemoe.checkpoint.folder import load_tokenizer
     from pagemoe.data.encoder import check_tokens
-    from pagemoe.decode.warmth import remember, warm_up
-    from pagemoe.generation import encode_prompt, generate_text
+    from pagemoe.decode.warm_start import remember, warm_up
+    from pagemoe.loader.build import ModelLoader
     from pagemoe.memory.needs import Workload
     from pagemoe.memory.plan import halvings
-    from pagemoe.models.build import Blueprint
-    from pagemoe.models.checkpoint import load_tokenizer
-    from pagemoe.report.generation import write_generation_report
-    from pagemoe.report.page import check_target
-    from pagemoe.report.trace import Trace
+    from pagemoe.serving.generation import encode_prompt, generate_text
+    from pagemoe.tools.report.generation import write_generation_report
+    from pagemoe.tools.report.page import check_target
+    from pagemoe.tools.report.trace import Trace
 
     routes, report = options.pop("record_routes"), options.pop("report")
-    refuse_on_ranks(team, "--record-routes" if routes else "--report", routes or report)
+    refuse_on_ranks(parallel, "--record-routes" if routes else "--report", routes or report)
     if report and options["remote"]:
         raise PagemoeError("--report shows the local pager, which served experts bypass; leave out --remote")
     for path in filter(None, (routes, report)):  # first, so that a bad path costs no generation
         check_target(path, replace_report=path is report)
     sampling = Sampling(**take_given(Sampling, options))
-    blueprint = Blueprint(source, trainable=None, **options)
-    team.place(blueprint.pager)
-    team.agree_on(blueprint.source)
-    tokenizer = load_tokenizer(blueprint.checkpoint.folder)
+    loader = ModelLoader(source, trainable=None, **options)
+    parallel.place(loader.pager)
+    parallel.agree_on(loader.source)
+    tokenizer = load_tokenizer(loader.checkpoint.folder)
     ids = encode_prompt(tokenizer, prompt, raw=raw, system=system)
-    check_tokens(tokenizer, blueprint.pager.planner.trunk.vocabulary, ids)
+    check_tokens(tokenizer, loader.pager.planner.trunk.vocabulary, ids)
     needed = len(ids) + sampling.max_new_tokens
     if needed > (context := options["max_context"] or needed):
         raise PagemoeError(f"the prompt and --max-new-tokens come to {needed} tokens; raise --max-context to that")
@@ -79,7 +79,7 @@ def _generate(
         ({"max_context": len(ids) + new, "max_new_tokens": new}, Workload(tokens=len(ids), context=len(ids) + new))
         for new in (sampling.max_new_tokens, *halvings(sampling.max_new_tokens, least=256))
     ]
-    model = blueprint.build(Workload(tokens=len(ids), context=context), shorter)
+    model = loader.build(Workload(tokens=len(ids), context=context), shorter)
     with Bars() as bars:
         compiled = bars.phase("Compiling kernels")
         model.fused_decoding.prepare(model)
@@ -91,7 +91,7 @@ def _generate(
             captured(1, 1)
     trace = Trace(model.pager) if routes or report else None
     raw = raw or not tokenizer.chat_template
-    generation = team.lead(model, partial(generate_text, model, tokenizer, ids, sampling, write, raw=raw))
+    generation = parallel.lead(model, partial(generate_text, model, tokenizer, ids, sampling, write, raw=raw))
     if generation is None:
         report_ranks(model.pager)
         return
@@ -101,7 +101,7 @@ def _generate(
     if trace and report:
         write_generation_report(report, trace, generation, source=source, prompt=prompt)
         note(f"Wrote {report}")
-    remember(blueprint.checkpoint, model.pager)
+    remember(loader.checkpoint, model.pager)
     decode = f", decode {generation.decode_tok_s:.1f} tok/s" if generation.decode_tok_s else ""
     note(f"{len(ids)} + {len(generation.token_ids)} tokens: prefill {generation.prefill_tok_s:.1f} tok/s{decode}")
     result(vars(generation) | report_ranks(model.pager), None, as_json=as_json)

@@ -14,7 +14,7 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from pagemoe.memory.units import MIB, format_size
+from pagemoe.units import MIB, format_size
 
 _LOG_SECONDS = 10  # between progress lines where stderr is not a terminal
 

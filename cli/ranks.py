@@ -14,7 +14,7 @@ from pagemoe.options import Parallelism
 from pagemoe.pager.errors import PagemoeError
 
 if TYPE_CHECKING:
-    from pagemoe.distributed.team import Team
+    from pagemoe.experts.parallel import ParallelContext
 
 expert_parallel_option = field_option(
     Parallelism, "expert_parallel", COUNT, "Under torchrun: ranks that divide each layer's experts."
@@ -35,9 +35,9 @@ timeout_option = click.option(
 
 
 @contextmanager
-def joined(options: dict[str, Any]) -> Iterator["Team"]:
+def joined(options: dict[str, Any]) -> Iterator["ParallelContext"]:
     """Take these options out of `options`, and join the other ranks if there are any. Only rank 0 then prints."""
-    from pagemoe.distributed.team import ALONE
+    from pagemoe.experts.parallel import ALONE
 
     widths = {name: options.pop(name) for name in ("expert_parallel", "lanes", "zero_stage") if name in options}
     settings = Parallelism(**widths, timeout=options.pop("rank_timeout"))
@@ -69,11 +69,11 @@ def joined(options: dict[str, Any]) -> Iterator["Team"]:
 def report_ranks(pager: Any) -> dict[str, Any]:
     """As `report_pager`. With several ranks, the keys are rank 0's, and `ranks` has everybody's."""
     report = report_pager(pager)
-    if pager.team.size == 1:
+    if pager.parallel.size == 1:
         return report
-    return report | {"ranks": pager.team.gather(report | {"bytes_written": pager.stats().bytes_written})}
+    return report | {"ranks": pager.parallel.gather(report | {"bytes_written": pager.stats().bytes_written})}
 
 
-def refuse_on_ranks(team: "Team", flag: str, value: object) -> None:
-    if value and team.size > 1:
+def refuse_on_ranks(parallel: "ParallelContext", flag: str, value: object) -> None:
+    if value and parallel.size > 1:
         raise PagemoeError(f"{flag} follows a single pager, so use it without torchrun")

@@ -14,7 +14,7 @@ from pagemoe.cli.output import result
 @json_option
 def command(run: Path, out: Path | None, as_json: bool) -> None:
     """Write one HTML page of a run's loss, speed, disk traffic and expert use."""
-    from pagemoe.report.training import REPORT_FILE, write_training_report
+    from pagemoe.tools.report.training import REPORT_FILE, write_training_report
 
     out = out or run / REPORT_FILE
     write_training_report(run, out)

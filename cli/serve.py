@@ -38,12 +38,12 @@ def command(
     """Serve the model through OpenAI's HTTP API."""
     if missing := [module for module in _EXTRA if find_spec(module) is None]:
         raise PagemoeError(f"serving needs {missing[0]}; in a clone of pagemoe, run: pip install '.[serve]'")
-    from pagemoe.serving.access import Access
+    from pagemoe.serving.http.access import Access
 
     access, name = Access(key=api_key, open_to_all=allow_unauthenticated), name or source
     caught: list[int] = []
     with access.listen(host, port) as listener, closing(open_service(source, options)) as service:
-        from pagemoe.serving.server import Server
+        from pagemoe.serving.http.server import Server
 
         address, port = listener.getsockname()[:2]
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"

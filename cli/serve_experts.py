@@ -9,8 +9,8 @@ import click
 
 from pagemoe.cli.options import PATH, field_option, local_model_options, spin_briefly
 from pagemoe.cli.output import Bars, note, report_pager
-from pagemoe.memory.units import format_size
 from pagemoe.remote.settings import TOKEN_VARIABLE, Listening
+from pagemoe.units import format_size
 
 _option = partial(field_option, Listening)
 
@@ -48,9 +48,9 @@ def command(source: str, layers: range | None, **options: Any) -> None:
     listening = Listening(**{name: options.pop(name) for name in vars(Listening())})
     spin_briefly()
 
-    from pagemoe.remote.calls import layer_range
-    from pagemoe.remote.hosting import host
-    from pagemoe.remote.server import ExpertServer, check_can_listen
+    from pagemoe.tools.expert_server.calls import layer_range
+    from pagemoe.tools.expert_server.hosting import host
+    from pagemoe.tools.expert_server.server import ExpertServer, check_can_listen
 
     check_can_listen(listening)
     with Bars() as bars:

@@ -46,7 +46,7 @@ def stopping_on_signals(loop: "Loop") -> Iterator[list[int]]:
             raise KeyboardInterrupt
         caught.append(number)
         loop.stop_requested = True
-        if loop.team.leads:  # not through a buffered stream, which the interrupted code may be holding
+        if loop.parallel.leads:  # not through a buffered stream, which the interrupted code may be holding
             with suppress(OSError):  # the same Ctrl-C ends a `tee` that was reading this
                 os.write(2, b"\nStopping after this step, then saving. Ctrl-C again exits without saving.\n")
 

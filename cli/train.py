@@ -29,12 +29,12 @@ from pagemoe.cli.ranks import (
     zero_stage_option,
 )
 from pagemoe.cli.signals import stopping_on_signals
-from pagemoe.memory.units import format_size
 from pagemoe.options import SCHEDULES, Recipe
+from pagemoe.units import format_size
 
 if TYPE_CHECKING:
-    from pagemoe.training.job import Job, Request
     from pagemoe.training.loop import Loop, Summary
+    from pagemoe.training.setup import TrainingRequest, TrainingSetup
 
 
 @click.command("train", cls=ListCommand)
@@ -65,25 +65,27 @@ if TYPE_CHECKING:
 @json_option
 def command(source: str, eval_every: int | None, as_json: bool, **options: Any) -> int:
     """Fine-tune a model into a run folder. Ctrl-C saves and exits."""
-    from pagemoe.training.job import Request
+    from pagemoe.training.setup import TrainingRequest
 
     own = {name: options.pop(name) for name in ("data", "val_data", "out", "save_every", "resume")}
-    with joined(options) as team:
-        request = Request(source=source, settings=take_given(Recipe, options), model_options=options, team=team, **own)
+    with joined(options) as parallel:
+        request = TrainingRequest(
+            source=source, settings=take_given(Recipe, options), model_options=options, parallel=parallel, **own
+        )
         loop, summary, status = run(request, eval_every=eval_every)
         result(vars(summary) | report_ranks(loop.model.pager), describe(summary, request.out), as_json=as_json)
     return status
 
 
-def run(request: "Request", *, eval_every: int | None = None) -> tuple["Loop", "Summary", int]:
+def run(request: "TrainingRequest", *, eval_every: int | None = None) -> tuple["Loop", "Summary", int]:
     """Train with progress on stderr. The number is the exit status."""
-    from pagemoe.training.job import Job
     from pagemoe.training.loop import Loop
+    from pagemoe.training.setup import TrainingSetup
 
     with Bars() as bars:
-        job = Job(request, bars.phase)
-        loop = Loop(job, bars.phase, eval_every=eval_every)
-        _announce(job, bars)  # after loading, so that a refusal is the only line
+        setup = TrainingSetup(request, bars.phase)
+        loop = Loop(setup, bars.phase, eval_every=eval_every)
+        _announce(setup, bars)  # after loading, so that a refusal is the only line
         advance = bars.phase("Training", loop.trainer.steps)
 
         def on_step(record: dict[str, Any]) -> None:
@@ -94,7 +96,7 @@ def run(request: "Request", *, eval_every: int | None = None) -> tuple["Loop", "
             detail = (
                 f"step {record['step']}, loss {record['loss']:.3f}, {record['tokens'] / record['seconds']:.0f} tok/s"
             )
-            advance(record["step"], job.recipe.steps, f"{detail}, {hits:.0%} hits")
+            advance(record["step"], setup.recipe.steps, f"{detail}, {hits:.0%} hits")
 
         with closing(loop.trainer), stopping_on_signals(loop) as caught:
             summary = loop.run(on_step)
@@ -111,17 +113,17 @@ def describe(summary: "Summary", out: Path) -> str:
     return ", ".join(parts) + ("; add --resume to continue" if summary.interrupted else "")
 
 
-def _announce(job: "Job", bars: Bars) -> None:
-    recipe, cost = job.recipe, job.cost
-    warn_of_cuts(job.data, bars.note)
+def _announce(setup: "TrainingSetup", bars: Bars) -> None:
+    recipe, cost = setup.recipe, setup.cost
+    warn_of_cuts(setup.data, bars.note)
     bars.note(
-        f"{'Resuming' if job.saved else 'Training'} {recipe.trainable} with {recipe.optimizer} at lr {recipe.lr:g}: "
-        f"{job.steps_left} steps of {recipe.batch_size} sequences, from {len(job.data)} in the data"
+        f"{'Resuming' if setup.saved else 'Training'} {recipe.trainable} with {recipe.optimizer} at lr {recipe.lr:g}: "
+        f"{setup.steps_left} steps of {recipe.batch_size} sequences, from {len(setup.data)} in the data"
     )
-    if (team := job.team).size > 1:
-        bars.note(f"Ranks: {team.size}; shares of the experts: {team.expert_parallel}; of a batch: {team.data_size}")
+    if (ranks := setup.parallel).size > 1:
+        bars.note(f"Ranks: {ranks.size}; shares of the experts: {ranks.expert_parallel}; of a batch: {ranks.data_size}")
     bars.note(
-        f"Disk: needs up to {format_size(cost.scratch)} of scratch and {format_size(cost.run_folder(job.saves))} for "
+        f"Disk: needs up to {format_size(cost.scratch)} of scratch and {format_size(cost.run_folder(setup.saves))} for "
         f"the run; writes up to {format_size(cost.per_step)} a step, "
-        f"{format_size(cost.per_run(job.steps_left, job.saves))} in all"
+        f"{format_size(cost.per_run(setup.steps_left, setup.saves))} in all"
     )

@@ -6,8 +6,8 @@ import click
 
 from pagemoe.cli.options import json_option
 from pagemoe.cli.output import Bars, note, result
-from pagemoe.memory.units import format_size
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.units import format_size
 
 
 @click.command("verify")
@@ -18,7 +18,7 @@ from pagemoe.pager.errors import PagemoeError
 @json_option
 def command(source: str, moved: str | None, as_json: bool) -> None:
     """Read a checkpoint or a run from end to end, and name what is damaged."""
-    from pagemoe.runs.verify import point_to_source, verify
+    from pagemoe.tools.verify import point_to_source, verify
 
     if moved is not None:
         point_to_source(Path(source), moved)

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from pagemoe.distributed.start import distribute
     from pagemoe.experts.moe import PagedMoE
     from pagemoe.experts.standalone import PagedExperts
-    from pagemoe.models.build import build_paged
+    from pagemoe.loader.build import build_paged
     from pagemoe.models.creation import create
     from pagemoe.options import LoraConfig, TrainConfig
     from pagemoe.remote.expert import RemoteExpert
@@ -42,7 +42,7 @@ _HOMES = {
     "RemoteMixture": "remote.mixture",
     "TrainConfig": "options",
     "Trainer": "training.trainer",
-    "build_paged": "models.build",
+    "build_paged": "loader.build",
     "create": "models.creation",
     "distribute": "distributed.start",
 }

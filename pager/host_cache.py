@@ -5,35 +5,35 @@ from typing import Any
 
 import torch
 
+from pagemoe.pager.copy_engine import CopyEngine
+from pagemoe.pager.disk_tier import DiskTier
 from pagemoe.pager.layout import Key
-from pagemoe.pager.link import Link
+from pagemoe.pager.page_table import PageTable
 from pagemoe.pager.pinning import PinnedFrames
 from pagemoe.pager.slots import Slot, allocate_slots, drain
-from pagemoe.pager.store import Store
-from pagemoe.pager.table import PageTable
-from pagemoe.pager.workers import Job, Workers
+from pagemoe.pager.workers import Transfer, Workers
 
 
 class HostCache:
-    """Stands in for a `Store`, and keeps in its frames what passes through.
+    """Stands in for a `DiskTier`, and keeps in its frames what passes through.
 
     Only jobs touch a frame, and each follows the one before, so a frame can be reassigned while
     it is busy. It is pinned in the table meanwhile only so that idle frames are taken first.
     """
 
-    def __init__(self, store: Store, workers: Workers, link: Link, *, frames: int, size: int) -> None:
+    def __init__(self, store: DiskTier, workers: Workers, copy_engine: CopyEngine, *, frames: int, size: int) -> None:
         self.table = PageTable(frames)
-        self._store, self._workers, self._link = store, workers, link
+        self._store, self._workers, self._copy_engine = store, workers, copy_engine
         memory, self._frames = allocate_slots(frames, size, torch.device("cpu"))
-        self._fills: dict[int, Job | None] = {}
+        self._fills: dict[int, Transfer | None] = {}
         self._busy: list[int] = []
-        self.pinned = PinnedFrames(link, memory, size)
+        self.pinned = PinnedFrames(copy_engine, memory, size)
 
     def hold(self, keys: Sequence[Key]) -> list[int]:
         """Read in whichever of these pages are missing, and return the frame of each. They must all fit."""
         drain(self._frames)
         while self._busy:
-            self.table.unpin(self._busy.pop())
+            self.table.unref(self._busy.pop())
         indices = [self._holding(key) for key in keys]
         for index in indices:
             if (fill := self._fills[index]) is not None:
@@ -81,7 +81,7 @@ class HostCache:
 
     def _copy(self, index: int, target: torch.Tensor, source: torch.Tensor, after: Any) -> None:
         self.pinned.wait(index)
-        self._link.copy(target, source, after)
+        self._copy_engine.copy(target, source, after)
 
     def _ends(self, key: Key, slot: Slot, index: int) -> tuple[torch.Tensor, torch.Tensor]:
         size = self._store.layers[key[0]].layout.nbytes
@@ -91,14 +91,14 @@ class HostCache:
         frame = self._frames[index]
         slot.job = frame.job = self._workers.submit(work, (slot.job, frame.job), vital=vital)
         if index not in self._busy:
-            self.table.pin(index)
+            self.table.ref(index)
             self._busy.append(index)
 
     def _frame_for(self, key: Key) -> int:
         if key in self.table.slot_of:
             return self.table.slot_of[key]
         while self._busy and (len(self._busy) == len(self._frames) or self._frames[self._busy[0]].idle):
-            self.table.unpin(self._busy.pop(0))
+            self.table.unref(self._busy.pop(0))
         index = self.table.victim()
         assert index is not None
         previous = self.table.key_of[index]
@@ -109,5 +109,5 @@ class HostCache:
         return index
 
 
-def _failed(job: Job | None) -> bool:
+def _failed(job: Transfer | None) -> bool:
     return job is not None and job.done() and job.exception() is not None

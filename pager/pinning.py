@@ -6,7 +6,7 @@ import weakref
 
 import torch
 
-from pagemoe.pager.link import Link
+from pagemoe.pager.copy_engine import CopyEngine
 
 PIECE_BYTES = 64 << 20  # other CUDA calls can stall while a piece is pinned
 
@@ -14,15 +14,15 @@ PIECE_BYTES = 64 << 20  # other CUDA calls can stall while a piece is pinned
 class PinnedFrames:
     """Pins frames in order, a piece at a time. A piece is whole frames, since a copy must not span two."""
 
-    def __init__(self, link: Link, memory: torch.Tensor, frame_bytes: int) -> None:
+    def __init__(self, copy_engine: CopyEngine, memory: torch.Tensor, frame_bytes: int) -> None:
         self.per_piece = max(1, PIECE_BYTES // max(1, frame_bytes))
         self.pieces = memory.split(self.per_piece * frame_bytes) if len(memory) else ()
         self._pinned: list[torch.Tensor] = []
         self._tried = [threading.Event() for _ in self.pieces]
         self.refused = self._closing = False
-        self._unpin = weakref.finalize(self, _unpin, link, self._pinned)
+        self._unpin = weakref.finalize(self, _unpin, copy_engine, self._pinned)
         self._unpin.atexit = False
-        self._thread = threading.Thread(target=self._pin, args=(link,), name="pagemoe-pin")
+        self._thread = threading.Thread(target=self._pin, args=(copy_engine,), name="pagemoe-pin")
         self._thread.start()
 
     def wait(self, frame: int) -> None:
@@ -39,12 +39,12 @@ class PinnedFrames:
         self._thread.join()
         self._unpin()
 
-    def _pin(self, link: Link) -> None:
+    def _pin(self, copy_engine: CopyEngine) -> None:
         try:
             for piece, tried in zip(self.pieces, self._tried, strict=True):
                 if self._closing or not threading.main_thread().is_alive():
                     break
-                link.pin(piece)
+                copy_engine.pin(piece)
                 self._pinned.append(piece)
                 tried.set()
         except RuntimeError as error:
@@ -55,6 +55,6 @@ class PinnedFrames:
                 tried.set()
 
 
-def _unpin(link: Link, pieces: list[torch.Tensor]) -> None:
+def _unpin(copy_engine: CopyEngine, pieces: list[torch.Tensor]) -> None:
     while pieces:
-        link.unpin(pieces.pop())
+        copy_engine.unpin(pieces.pop())

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import torch
 
+from pagemoe.pager.copy_engine import CopyEngine
+from pagemoe.pager.disk_tier import DiskTier, Layer
 from pagemoe.pager.host_cache import HostCache
 from pagemoe.pager.layout import Key, Tensors
-from pagemoe.pager.link import Link
 from pagemoe.pager.origins import Origin
+from pagemoe.pager.page_table import PageTable
 from pagemoe.pager.slots import Slot, allocate_slots, drain
 from pagemoe.pager.stats import Counters
-from pagemoe.pager.store import Layer, Store
-from pagemoe.pager.table import PageTable
 from pagemoe.pager.workers import Workers
 
 _PRELOAD_AHEAD = 8
@@ -36,13 +36,13 @@ class Pool:
         self.counters = Counters()
         self._table = PageTable()
         self._recall: Callable[[], None] | None = None
-        self.store = Store(workers, self.counters, workdir)
+        self.store = DiskTier(workers, self.counters, workdir)
         self.slots: list[Slot] = []
         self.versions: dict[Key, int] = {}  # of every page that differs from its layer's origin
         self._clock = 0
         self._workers = workers
         self._host: HostCache | None = None
-        self._link: Link | None = None
+        self._copy_engine: CopyEngine | None = None
         self._shape: tuple[object, ...] | None = None
         self._speculative: set[Key] = set()
 
@@ -77,20 +77,22 @@ class Pool:
         self.release()
         self.layers[index] = layer
 
-    def allocate(self, slots: int, device: torch.device, *, link: Link | None = None, frames: int = 0) -> None:
+    def allocate(
+        self, slots: int, device: torch.device, *, copy_engine: CopyEngine | None = None, frames: int = 0
+    ) -> None:
         """Set the number of slots, and with a `link` the number of host frames behind them. No page is lost."""
-        if (slots, device, link, frames) == self._shape:
+        if (slots, device, copy_engine, frames) == self._shape:
             return
         self.release()
         _, self.slots = allocate_slots(slots, self.slot_bytes, device)
         self.table.reset(slots)
-        if link is not None:
-            self._host = HostCache(self.store, self._workers, link, frames=frames, size=self.slot_bytes)
+        if copy_engine is not None:
+            self._host = HostCache(self.store, self._workers, copy_engine, frames=frames, size=self.slot_bytes)
             # The allocator may hand out memory that queued kernels still use.
-            allocated = link.mark()
+            allocated = copy_engine.mark()
             for slot in self.slots:
                 slot.used = allocated
-        self._link, self._shape = link, (slots, device, link, frames)
+        self._copy_engine, self._shape = copy_engine, (slots, device, copy_engine, frames)
 
     def release(self, *, keep: bool = True) -> None:
         """Free the slots, after writing dirty pages to disk if `keep`."""
@@ -276,7 +278,7 @@ class Pool:
         self.versions.clear()
 
     @property
-    def _tier(self) -> Store | HostCache:
+    def _tier(self) -> DiskTier | HostCache:
         return self._host or self.store
 
     @contextmanager
@@ -314,7 +316,7 @@ class Pool:
         else:
             self.counters.hits += 1
         self._speculative.discard(key)
-        self.table.pin(slot)
+        self.table.ref(slot)
         return slot
 
     def _fill(self, key: Key, slot: int) -> None:
@@ -346,7 +348,7 @@ class Pool:
                 slot.read.exception()
             read, error, end = time.perf_counter(), slot.job.exception(), time.perf_counter()
             self.counters.stall_seconds += end - start
-            self.counters.link_seconds += 0.0 if self._link is None else end - read
+            self.counters.link_seconds += 0.0 if self._copy_engine is None else end - read
             slot.job = slot.read = None
             self._workers.check()
             if error is not None and not fresh:
@@ -354,8 +356,8 @@ class Pool:
                 raise error
 
     def _unpin(self, key: Key, slot: int) -> None:
-        self.table.unpin(slot)
-        if self._link is not None:
-            self.slots[slot].used = self._link.mark()
+        self.table.unref(slot)
+        if self._copy_engine is not None:
+            self.slots[slot].used = self._copy_engine.mark()
         if not self.exists(key):  # a slot was set aside for it, but the stream ended first
             self.table.drop(key)

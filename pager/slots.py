@@ -6,7 +6,7 @@ import torch
 
 from pagemoe.pager.buffers import aligned_bytes
 from pagemoe.pager.layout import PageLayout, Tensors
-from pagemoe.pager.workers import Job
+from pagemoe.pager.workers import Transfer
 
 
 class Slot:
@@ -14,8 +14,8 @@ class Slot:
 
     def __init__(self, buffer: torch.Tensor) -> None:
         self.buffer, self.address = buffer, buffer.data_ptr()
-        self.job: Job | None = None  # the last transfer to or from this slot; the next must follow it
-        self.read: Job | None = None  # on a GPU, the disk read that `job` waits for
+        self.job: Transfer | None = None  # the last transfer to or from this slot; the next must follow it
+        self.read: Transfer | None = None  # on a GPU, the disk read that `job` waits for
         self.used: Any = None  # on a GPU, the event after the last kernel that touched this slot
         self._views: dict[PageLayout, Tensors] = {}
 

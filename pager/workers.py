@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pagemoe.pager.errors import PagemoeError
 
 THREADS = 4
-Job = Future[None]
+Transfer = Future[None]
 
 
 class Workers:
@@ -22,7 +22,7 @@ class Workers:
         if self._returning is self._executor:
             self._returning = ThreadPoolExecutor(THREADS, thread_name_prefix="pagemoe-return")
 
-    def submit(self, work: Callable[[], None], after: Iterable[Job | None], *, vital: bool = False) -> Job:
+    def submit(self, work: Callable[[], None], after: Iterable[Transfer | None], *, vital: bool = False) -> Transfer:
         """Run `work` once the jobs in `after` have ended, well or not.
 
         A `vital` job carries the only copy of a page. If one fails, every later job fails too,
@@ -43,7 +43,7 @@ class Workers:
         self._executor.shutdown(wait=True)
         self._returning.shutdown(wait=True)
 
-    def _run(self, work: Callable[[], None], after: list[Job], vital: bool) -> None:
+    def _run(self, work: Callable[[], None], after: list[Transfer], vital: bool) -> None:
         for job in after:
             job.exception()
         self.check()

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from pagemoe.graphs.device import Tiles
+from pagemoe.decode.graphs.device import Tiles
 
 ORDERS = ("second stream first", "second stream last", "random")
 _HOST_READS = {"item", "tolist", "numpy", "cpu", "nonzero", "tensor", "__bool__", "__int__", "__float__", "__index__"}
@@ -76,7 +76,7 @@ class FakeGpu:
     def __init__(self, order=ORDERS[1]):
         self.order, self.pinned, self.variants = order, {}, set()
         self.replays = self.captures = self.reads = 0
-        self.link = _FakeLink(self)
+        self.copy_engine = _FakeLink(self)
         self._queue, self._lock, self._rng = deque(), threading.RLock(), random.Random(0)
         self._graph, self._stream = None, 0
 
@@ -121,9 +121,9 @@ class FakeGpu:
 
     def write(self, target, values):
         self._refuse_in_capture()
-        staged = torch.from_numpy(values.copy())
-        assert (staged.shape, staged.dtype) == (target.shape, target.dtype)
-        self._queue.append(lambda _: target.copy_(staged))
+        piecewise = torch.from_numpy(values.copy())
+        assert (piecewise.shape, piecewise.dtype) == (target.shape, target.dtype)
+        self._queue.append(lambda _: target.copy_(piecewise))
 
     def read(self, source):
         self._refuse_in_capture()

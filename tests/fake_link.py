@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 
-class FakeLink:
+class FakeCopyEngine:
     def __init__(self):
         super().__init__()
         self.pinned, self._stream = {}, ThreadPoolExecutor(1)

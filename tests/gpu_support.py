@@ -9,10 +9,10 @@ from unittest import mock
 
 import pytest
 import torch
-from fake_link import FakeLink
+from fake_link import FakeCopyEngine
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pagemoe.kernels import trial
+from pagemoe.kernels import selfcheck
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
@@ -26,16 +26,16 @@ KERNEL_MARKS = [
 @contextlib.contextmanager
 def kernels_in_use():
     """Make the engine take its GPU path on `DEVICE`. Yields the names of the kernels launched."""
-    launched, launch = [], trial.launch
+    launched, launch = [], selfcheck.launch
 
     def counted(kernel, *arguments, **options):
         launched.append(kernel.__name__)
         launch(kernel, *arguments, **options)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(trial, "launch", counted))
+        stack.enter_context(mock.patch.object(selfcheck, "launch", counted))
         if not ON_GPU:
-            stack.enter_context(mock.patch.object(trial, "runs_triton", lambda device: True))
+            stack.enter_context(mock.patch.object(selfcheck, "runs_triton", lambda device: True))
             launch = stack.enter_context(_interpreting_products())
         yield launched
 
@@ -60,7 +60,7 @@ def _interpreting_products():
         yield run
 
 
-class LateGpu(FakeLink, TorchDispatchMode):
+class LateGpu(FakeCopyEngine, TorchDispatchMode):
     """Kernels run late and in order on a thread, and copies are slow, so a missing wait meets the wrong bytes.
 
     It is its own link. torch's operations cannot be queued, so each first waits for the stream.
@@ -74,17 +74,17 @@ class LateGpu(FakeLink, TorchDispatchMode):
         """Plan for this pager as for a GPU's, with a host cache."""
         planner = pager.planner
         assert planner.plan
-        planner._machine, pager.link = replace(planner._machine, device=1 << 32), self
+        planner._machine, pager.copy_engine = replace(planner._machine, device=1 << 32), self
         planner.invalidate()
 
     @contextlib.contextmanager
     def running(self):
-        launch = trial.launch
+        launch = selfcheck.launch
 
         def late(*arguments, **options):
             self._queued.append(self._stream.submit(lambda: (self._dawdle(), launch(*arguments, **options))))
 
-        with mock.patch.object(trial, "launch", late), self:
+        with mock.patch.object(selfcheck, "launch", late), self:
             yield
             self.synchronize()
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from quant_support import calls_to
 
-from pagemoe.graphs.check import Probe
-from pagemoe.graphs.decoding import GraphDecoding
+from pagemoe.decode.graphs.check import Probe
+from pagemoe.decode.graphs.runner import GraphDecoding
+from pagemoe.loader.build import ModelLoader
 from pagemoe.memory.machine import Machine
-from pagemoe.memory.units import GIB
-from pagemoe.models.build import Blueprint
+from pagemoe.units import GIB
 from support import FAMILIES, save_stock
 
 LAYERS, EXPERTS = 2, 6
@@ -38,15 +38,15 @@ def save_small(folder, family="qwen3_moe", **changes):
 
 def build_on(gpu, folder, *, frames=None, **options):
     """On CUDA if `gpu` is None. `frames` is the number of experts that host memory has room for."""
-    blueprint = Blueprint(folder, "cuda" if gpu is None else "cpu", **{"max_context": 256} | options)
-    planner = blueprint.pager.planner
+    loader = ModelLoader(folder, "cuda" if gpu is None else "cpu", **{"max_context": 256} | options)
+    planner = loader.pager.planner
     planner._machine = Machine(16 * GIB, 4 * GIB, GIB)
     if frames is not None:
         others = sum(row.host for row in planner.plan.rows if row.label != "experts")
-        planner.budget = replace(planner.budget, host_memory=others + frames * blueprint.pager.weights.slot_bytes)
-    model = blueprint.build()
+        planner.budget = replace(planner.budget, host_memory=others + frames * loader.pager.weights.slot_bytes)
+    model = loader.build()
     if gpu is not None:
-        model.pager.link, model.graph_decoding = gpu.link, GraphDecoding(lambda _: gpu, kind="cpu")
+        model.pager.copy_engine, model.graph_decoding = gpu.copy_engine, GraphDecoding(lambda _: gpu, kind="cpu")
         for module in model.modules():  # these call the CPU's kernels, which the fake cannot record
             vars(module).pop("forward", None)
     return model

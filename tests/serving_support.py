@@ -9,9 +9,9 @@ import sys
 import torch
 from safetensors.torch import load_file, save_file
 
-from pagemoe.models.checkpoint import load_tokenizer
-from pagemoe.serving.job import End
+from pagemoe.checkpoint.folder import load_tokenizer
 from pagemoe.serving.sampler import Sampler, Settings
+from pagemoe.serving.sequence import End
 from support import load_stock
 
 TEMPLATE = (
@@ -75,13 +75,13 @@ def submit(service, prompt, count, **settings):
     events = []
     job = service.job(prompt, Settings(max_new_tokens=count, **{"temperature": 0} | settings), events.append)
     job.events = events
-    service.batcher.submit([job])
+    service.scheduler.submit([job])
     return job
 
 
 def drain(service):
-    while service.batcher.jobs:
-        service.batcher.step()
+    while service.scheduler.jobs:
+        service.scheduler.step()
 
 
 def reply_of(job):

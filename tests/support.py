@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
+from pagemoe.checkpoint.byte_tokenizer import byte_tokenizer
 from pagemoe.experts.module import experts_in, trunk_parameters
-from pagemoe.models.byte_tokenizer import byte_tokenizer
 
 VOCABULARY, EXPERTS, TOP_K = 260, 8, 2
 _COMMON = {

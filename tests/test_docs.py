@@ -9,8 +9,8 @@ import click
 import pytest
 
 import pagemoe
+from pagemoe.checkpoint.folder import load_tokenizer
 from pagemoe.cli.main import cli
-from pagemoe.models.checkpoint import load_tokenizer
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]

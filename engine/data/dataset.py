@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pagemoe.data.shuffle import draw, permute
-from pagemoe.data.store import NO_LOSS, Store
+from pagemoe.data.token_file import NO_LOSS, TokenFile
 from pagemoe.pager.errors import PagemoeError
 
 IGNORE_INDEX = -100
@@ -30,7 +30,7 @@ class Dataset:
 
     def __init__(
         self,
-        store: Store,
+        store: TokenFile,
         stream: range,
         examples: range,
         *,

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from pagemoe.chat.template import Template, Transcript
 from pagemoe.data.encoder import Encoder
 from pagemoe.data.records import Chat
-from pagemoe.data.store import NO_LOSS, pack
-from pagemoe.data.template import Template, Transcript
+from pagemoe.data.token_file import NO_LOSS, pack
 from pagemoe.pager.errors import PagemoeError
 
 

@@ -13,7 +13,7 @@ from pagemoe.data.examples import ExampleEncoder
 from pagemoe.data.files import find_files, read_text, strip_blank_ends
 from pagemoe.data.json_stream import read_records
 from pagemoe.data.records import Chat, parse_record
-from pagemoe.data.store import Store, pack
+from pagemoe.data.token_file import TokenFile, pack
 from pagemoe.pager.errors import PagemoeError
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -71,7 +71,7 @@ class _Builder:
         self._pad_id = self._encoder.eos if pad is None or (vocabulary and pad >= vocabulary) else pad
         self._truncated = self._dropped = 0
         self._last_id: int | None = None
-        self.store = Store(workdir)
+        self.store = TokenFile(workdir)
 
     def add_file(self, path: Path, pieces: Iterator[str]) -> None:
         head = next(pieces, "")

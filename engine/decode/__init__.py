@@ -1,1 +1,1 @@
-"""Decoding one token at a time on the CPU, with as little Python as possible."""
+"""Decoding steps that bypass transformers' modules, on a CPU or as CUDA graphs."""

@@ -13,10 +13,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from pagemoe.experts.module import ExpertsModule
-from pagemoe.kernels.codes import GROUP
 from pagemoe.kernels.matrix import KINDS, Matrix
+from pagemoe.models.int8_trunk import Int8Linear
 from pagemoe.models.layer import router_beside
-from pagemoe.quant.trunk import Int8Linear
+from pagemoe.quant.codes import GROUP
 
 FAMILIES = ("granitemoe", "mixtral", "olmoe", "qwen3_moe")
 _UNSUPPORTED = ("sliding_window", "clip_qkv", "output_hidden_states", "output_attentions")

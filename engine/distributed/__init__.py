@@ -1,1 +1,1 @@
-"""One model on several ranks, over torch.distributed. The rest of the engine sees only `team.Team`."""
+"""One model on several ranks, over torch.distributed. The rest of the engine sees only `team.ParallelContext`."""

@@ -35,6 +35,6 @@ def follow(world: Group, model: Any) -> None:
 
 def _pool_uses(world: Group, model: Any) -> None:
     """Rank 0 records the hot experts, for the next start."""
-    for bank in model.pager.banks.values():
+    for bank in model.pager.layers.values():
         uses = world.sum_(torch.tensor(bank.uses, device=world.device))
         bank.uses = (uses if world.rank == 0 else torch.zeros_like(uses)).tolist()

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from pagemoe.distributed.bank import SharedBank
 from pagemoe.distributed.group import Group
+from pagemoe.distributed.layer import ExpertParallelLayer
 from pagemoe.experts.gradients import squared_norm
-from pagemoe.experts.precision import at_least_fp32
+from pagemoe.kernels.precision import at_least_fp32
+from pagemoe.kernels.rounding import Index
 from pagemoe.memory.needs import UPDATE_BLOCK_ELEMENTS
 from pagemoe.memory.plan import WINDOW
 from pagemoe.pager.reader import row_blocks
-from pagemoe.pager.shelf import Rows
-from pagemoe.training.rounding import Index
+from pagemoe.pager.spill_file import Rows
 
 if TYPE_CHECKING:
     from pagemoe.experts.pager import ExpertPager
@@ -34,7 +34,7 @@ def reduce(group: Group, tensors: Iterable[Rows], *, on: int | None = None) -> N
                 tensor[index] = part.view(block.shape)
 
 
-def reduce_pages(pager: "ExpertPager", bank: SharedBank) -> None:
+def reduce_pages(pager: "ExpertPager", bank: ExpertParallelLayer) -> None:
     """Page by page, among the replicas of a layer. An expert that none of them used still has no gradient."""
     gradients, keys = pager.gradients, bank.keys(bank.held)
     if bank.replicas.size == 1:

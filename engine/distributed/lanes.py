@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from pagemoe.distributed.group import Group
-from pagemoe.distributed.team import PADDED
-from pagemoe.experts.precision import at_least_fp32
+from pagemoe.experts.parallel import PADDED
 from pagemoe.experts.routing import DROPPED, Routing
+from pagemoe.kernels.precision import at_least_fp32
 from pagemoe.pager.errors import PagemoeError
 
 _WEIGHT_ROUNDING = 2**-6  # two devices may round a router's bf16 weights differently

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagemoe.distributed.team import PADDED
+from pagemoe.experts.parallel import PADDED
 from pagemoe.models.loss import IGNORED, targets_of
 
 

@@ -14,21 +14,21 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 
-from pagemoe.distributed.bank import SharedBank
+from pagemoe.checkpoint.source import Source
+from pagemoe.distributed.all_to_all import share_of
 from pagemoe.distributed.following import follow, leading
 from pagemoe.distributed.gradients import reduce_pages
 from pagemoe.distributed.group import Group, RankLost, in_contact
 from pagemoe.distributed.lanes import LaneCounts, Lanes
+from pagemoe.distributed.layer import ExpertParallelLayer
 from pagemoe.distributed.padding import Padding
 from pagemoe.distributed.source import fingerprint
-from pagemoe.distributed.team import TEAM_ATTRIBUTE, Result, Team
-from pagemoe.distributed.trip import share_of
 from pagemoe.distributed.zero import SharedTrunk
-from pagemoe.experts.bank import Bank
+from pagemoe.experts.layer import ExpertLayer
 from pagemoe.experts.module import ExpertsModule
 from pagemoe.experts.pager import ExpertPager
+from pagemoe.experts.parallel import PARALLEL_ATTRIBUTE, ParallelContext, Result
 from pagemoe.models.loss import IGNORED
-from pagemoe.models.source import Source
 from pagemoe.options import Parallelism
 from pagemoe.pager.errors import PagemoeError
 
@@ -48,7 +48,7 @@ def start_process_group(device: torch.device, timeout: float) -> bool:
     return True
 
 
-class Ranks(Team):
+class Ranks(ParallelContext):
     """Consecutive ranks are lanes of one another, and consecutive ranks divide a layer's experts.
 
     The two groupings are independent. The public members are those that docs/api.md lists under `distribute`.
@@ -98,7 +98,7 @@ class Ranks(Team):
         widths = range(1, min(experts, self.expert_parallel) + 1)
         return self._meshes[max(width for width in widths if self.expert_parallel % width == 0)]
 
-    def owned(self, bank: Bank) -> range:
+    def owned(self, bank: ExpertLayer) -> range:
         return bank.held if _shared(bank).replicas.rank == 0 else range(0)
 
     def will_hold(self, experts: int) -> range:
@@ -106,22 +106,22 @@ class Ranks(Team):
         return share_of(experts, holders.rank, holders.size)
 
     def check_placeable(self, pager: ExpertPager) -> None:
-        if any(type(bank) is not Bank for bank in pager.banks.values()):
+        if any(type(bank) is not ExpertLayer for bank in pager.layers.values()):
             raise PagemoeError("experts that are remote, or already distributed, cannot be spread over ranks")
         if pager.guard.paged() is not None:
             raise PagemoeError("call distribute before making the optimiser or the Trainer")
 
     def place(self, pager: ExpertPager) -> None:
         self.check_placeable(pager)
-        for bank in pager.banks.values():
-            SharedBank.convert(bank, self)
-        pager.team, pager.planner.neighbours = self, self.neighbours
+        for bank in pager.layers.values():
+            ExpertParallelLayer.convert(bank, self)
+        pager.parallel, pager.planner.neighbours = self, self.neighbours
         pager.count_experts()
         if self.size > 1:
             pager.guard.guard_trunk()
 
     def adopt(self, model: nn.Module) -> None:
-        setattr(model, TEAM_ATTRIBUTE, self)
+        setattr(model, PARALLEL_ATTRIBUTE, self)
         for module in model.modules():
             if hasattr(module, "provenance"):
                 self.padding.watch(module)
@@ -136,11 +136,11 @@ class Ranks(Team):
     def reduce_experts(self, pager: ExpertPager) -> None:
         with pager.in_use():
             pager.gradients.refresh()
-            for bank in pager.banks.values():
+            for bank in pager.layers.values():
                 reduce_pages(pager, _shared(bank))
 
     def check_unreplicated(self, pager: ExpertPager) -> None:
-        if any(_shared(bank).replicas.size > 1 for bank in pager.banks.values()):
+        if any(_shared(bank).replicas.size > 1 for bank in pager.layers.values()):
             raise PagemoeError(
                 "stepping in backward cannot wait for an expert's replicas; turn it off, or make expert "
                 f"parallelism {self.size}, with at least that many experts in each layer"
@@ -222,7 +222,7 @@ class Ranks(Team):
         return self._meshes[width]
 
 
-def _shared(bank: object) -> SharedBank:
-    if not isinstance(bank, SharedBank):
+def _shared(bank: object) -> ExpertParallelLayer:
+    if not isinstance(bank, ExpertParallelLayer):
         raise PagemoeError("these are not experts of the model that was distributed")
     return bank

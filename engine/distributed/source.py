@@ -2,7 +2,7 @@
 
 import zlib
 
-from pagemoe.models.checkpoint import Checkpoint
+from pagemoe.checkpoint.folder import Checkpoint
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from pagemoe.distributed.ranks import Ranks, start_process_group
 from pagemoe.distributed.source import fingerprint
-from pagemoe.distributed.team import TEAM_ATTRIBUTE
 from pagemoe.experts.module import pagers_of
 from pagemoe.experts.pager import ExpertPager
+from pagemoe.experts.parallel import PARALLEL_ATTRIBUTE
 from pagemoe.memory.plan import WINDOW
 from pagemoe.options import Parallelism
 from pagemoe.pager.errors import PagemoeError
@@ -43,7 +43,7 @@ def distribute(
     )
     if not isinstance(model, nn.Module):
         raise PagemoeError(f"distribute takes the model itself, not a {type(model).__name__}")
-    if hasattr(model, TEAM_ATTRIBUTE):
+    if hasattr(model, PARALLEL_ATTRIBUTE):
         raise PagemoeError("this model is already distributed")
     pagers, trunk = pagers_of(model), [*model.parameters(), *model.buffers()]
     device = trunk[0].device if trunk else torch.device("cpu")
@@ -100,7 +100,7 @@ def _copy_pages(ranks: Ranks, pager: ExpertPager) -> None:
             own = set(wanted)
             for key in sorted(keys):
                 _copy_page(ranks, pool, key, next(pages).tensors if key in own else None)
-                pager.banks[key[0]].version += 1
+                pager.layers[key[0]].version += 1
 
 
 def _copy_page(ranks: Ranks, pool: Pool, key: Key, tensors: Tensors | None) -> None:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from pagemoe.distributed.gradients import reduce
 from pagemoe.distributed.group import Group, in_contact
-from pagemoe.distributed.team import TrunkShare
-from pagemoe.pager.shelf import Rows
+from pagemoe.experts.parallel import TrunkShare
+from pagemoe.pager.spill_file import Rows
 
 if TYPE_CHECKING:
     from pagemoe.training.trunk import TrunkStorage

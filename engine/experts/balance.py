@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from pagemoe.distributed.team import ALONE, Team
-from pagemoe.experts.precision import at_least_fp32
+from pagemoe.experts.parallel import ALONE, ParallelContext
+from pagemoe.kernels.precision import at_least_fp32
 
 if TYPE_CHECKING:
     from pagemoe.experts.pager import ExpertPager
@@ -43,19 +43,21 @@ class RouterLosses(NamedTuple):
     z: Tensor  # the mean square of each token's log-sum-exp, as in ST-MoE
 
 
-def router_losses(records: Sequence[RouterRecord], mask: Tensor | None, team: Team = ALONE) -> RouterLosses:
+def router_losses(
+    records: Sequence[RouterRecord], mask: Tensor | None, parallel: ParallelContext = ALONE
+) -> RouterLosses:
     """Over the tokens of all ranks. Balance is not linear in its statistics, so those are pooled, not the losses."""
     sums = [_sums(record, mask) for record in records]
     layers = []
-    for pooled in team.pooled(torch.cat(sums)).split([len(each) for each in sums]):
+    for pooled in parallel.pooled(torch.cat(sums)).split([len(each) for each in sums]):
         loads, probabilities = pooled[:-2].chunk(2)
         tokens = pooled[-1].clamp(min=1)
         layers.append(torch.stack([len(loads) * (loads / tokens * probabilities / tokens).sum(), pooled[-2] / tokens]))
     return RouterLosses(*torch.stack(layers).mean(0))
 
 
-def balance_loss(records: Sequence[RouterRecord], mask: Tensor | None, team: Team = ALONE) -> Tensor:
-    return router_losses(records, mask, team).balance
+def balance_loss(records: Sequence[RouterRecord], mask: Tensor | None, parallel: ParallelContext = ALONE) -> Tensor:
+    return router_losses(records, mask, parallel).balance
 
 
 def _sums(record: RouterRecord, mask: Tensor | None) -> Tensor:

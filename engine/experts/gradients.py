@@ -6,12 +6,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from pagemoe.experts.precision import at_least_fp32
+from pagemoe.kernels.precision import at_least_fp32
 from pagemoe.memory.needs import UPDATE_BLOCK_ELEMENTS
 from pagemoe.pager.layout import Key, Tensors
 from pagemoe.pager.pool import Page, Pool
 from pagemoe.pager.reader import row_blocks
-from pagemoe.pager.shelf import Rows
+from pagemoe.pager.spill_file import Rows
 
 # Takes a whole gradient page, the tensors it belongs to, and its squared norm.
 Consume = Callable[[Page, Tensors, Tensor], None]

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pagemoe.experts.precision import add_into, add_product, at_least_fp32, product
 from pagemoe.kernels.matrix import Matrix
+from pagemoe.kernels.precision import add_into, add_product, at_least_fp32, product
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import Tensors
 from pagemoe.pager.pool import Page

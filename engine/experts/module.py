@@ -7,16 +7,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from pagemoe.experts.bank import Bank
 from pagemoe.experts.function import run_experts
+from pagemoe.experts.layer import ExpertLayer
 from pagemoe.experts.maths import BIAS
 from pagemoe.experts.pager import ExpertPager
 from pagemoe.memory.machine import free_ram, resolve_device
 from pagemoe.memory.plan import WINDOW
-from pagemoe.memory.units import format_size
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.layout import Tensors
 from pagemoe.pager.pool import Pool
+from pagemoe.units import format_size
 
 
 class ExpertsModule(nn.Module):
@@ -26,7 +26,7 @@ class ExpertsModule(nn.Module):
     form of `zero_grad` erases that, and clipping does not.
     """
 
-    def __init__(self, bank: Bank, anchor: Tensor) -> None:
+    def __init__(self, bank: ExpertLayer, anchor: Tensor) -> None:
         super().__init__()
         self.bank, self.anchor = bank, anchor
         self.pager, self.layer, self.num_experts = bank.pager, bank.layer, bank.count
@@ -110,7 +110,7 @@ class ExpertsModule(nn.Module):
         for pool in self._pools() if self.pages_in_state_dict else ():
             # Every layer's copy is about to be made, and the first must already refuse.
             later = (i for i in pool.layers if i >= self.layer)
-            remaining = sum(pool.layers[i].layout.nbytes * len(self.pager.banks[i].held) for i in later)
+            remaining = sum(pool.layers[i].layout.nbytes * len(self.pager.layers[i].held) for i in later)
             if remaining > free_ram():
                 raise PagemoeError(
                     f"state_dict needs {format_size(remaining)} for the experts, more than the free RAM; "

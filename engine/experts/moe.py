@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from pagemoe.distributed.team import ALONE, PADDED
 from pagemoe.experts.balance import RouterLosses, RouterRecord, router_losses
-from pagemoe.experts.bank import in_backward
-from pagemoe.experts.precision import at_least_fp32
+from pagemoe.experts.layer import in_backward
+from pagemoe.experts.parallel import ALONE, PADDED
 from pagemoe.experts.routing import DROPPED
 from pagemoe.experts.standalone import PagedExperts
+from pagemoe.kernels.precision import at_least_fp32
 from pagemoe.options import check_count, check_number, check_type
 from pagemoe.pager.errors import PagemoeError
 
@@ -52,7 +52,7 @@ class PagedMoE(nn.Module):
         if _counts():
             self._last = record
         if record.real is not None:
-            index = index.masked_fill(~record.real[:, None], DROPPED if self.pager.team is ALONE else PADDED)
+            index = index.masked_fill(~record.real[:, None], DROPPED if self.pager.parallel is ALONE else PADDED)
         if self.capacity_factor is not None:
             index = self._limit(index, self.capacity_factor)
         return self.experts(tokens, index, weights).view(hidden.shape)
@@ -67,20 +67,20 @@ class PagedMoE(nn.Module):
     def _losses(self) -> RouterLosses:
         if self._last is None:
             raise PagemoeError("the router has no losses until the layer has been called")
-        return router_losses([self._last], None, self.pager.team)
+        return router_losses([self._last], None, self.pager.parallel)
 
     def _limit(self, index: Tensor, factor: float) -> Tensor:
         """Drop what exceeds an expert's capacity. First choices are served before second ones, in token order.
 
         The tokens of all ranks stand in one queue, so the same ones are dropped at any world size.
         """
-        team = ALONE if torch._C._are_functorch_transforms_active() else self.pager.team
+        parallel = ALONE if torch._C._are_functorch_transforms_active() else self.pager.parallel
         asks = index.T[:, :, None] == torch.arange(
             self.experts.num_experts, device=index.device
         )  # [k, tokens, experts]
-        loads = team.by_data_rank(asks.sum(1))
+        loads = parallel.by_data_rank(asks.sum(1))
         totals = loads.sum(0)
-        ahead = totals.cumsum(0) - totals + loads[: team.data_rank].sum(0)
+        ahead = totals.cumsum(0) - totals + loads[: parallel.data_rank].sum(0)
         capacity = (factor * totals.sum().double() / self.experts.num_experts).ceil()
         late = (asks & (asks.cumsum(1) + ahead[:, None] > capacity)).any(2).T
         if _counts():

@@ -9,30 +9,30 @@ from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
-from pagemoe.distributed.team import ALONE
 from pagemoe.experts.balance import RouterRecord
-from pagemoe.experts.bank import Bank
 from pagemoe.experts.gradients import GradientPages
 from pagemoe.experts.guard import OptimizerGuard
+from pagemoe.experts.layer import ExpertLayer
 from pagemoe.experts.maths import ExpertMaths
+from pagemoe.experts.parallel import ALONE
 from pagemoe.memory.machine import resolve_workdir
 from pagemoe.memory.needs import Budget, StateSpecs, Workload
+from pagemoe.memory.offload import Offload
 from pagemoe.memory.plan import WINDOW, Pages, Plan
-from pagemoe.memory.planner import Planner
+from pagemoe.memory.planner import Replanner
+from pagemoe.pager.copy_engine import CopyEngine, CudaCopyEngine
+from pagemoe.pager.disk_tier import Layer
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.layout import PageLayout, Tensors
-from pagemoe.pager.link import CudaLink, Link
 from pagemoe.pager.pool import Pool
 from pagemoe.pager.stats import Counters, PagerStats
-from pagemoe.pager.store import Layer
 from pagemoe.pager.workers import Workers
-from pagemoe.training.offload import Offload
 
 if TYPE_CHECKING:
-    from pagemoe.training.turns import Turns
+    from pagemoe.experts.interleave import Interleaver
 
 # Told of each layer's routing before its experts are fetched: the bank, its experts, every load, and the tokens.
-Observer = Callable[[Bank, list[int], list[int], int], None]
+Observer = Callable[[ExpertLayer, list[int], list[int], int], None]
 
 
 def state_layout(layout: PageLayout, state: StateSpecs) -> PageLayout:
@@ -50,10 +50,10 @@ class ExpertPager:
         self.trained = self.weights  # or the adapters
         self.frozen = False  # no expert trains, so a training plan needs no room for them
         self.gradients = GradientPages(self.pools["gradients"])
-        self.planner = Planner(self._pages, budget, device)
+        self.planner = Replanner(self._pages, budget, device)
         self.guard = OptimizerGuard(self.gradients)
-        self.banks: dict[int, Bank] = {}
-        self.team = ALONE
+        self.layers: dict[int, ExpertLayer] = {}
+        self.parallel = ALONE
         self.trunk_counters = Counters()  # for the trunk's spilled gradients and optimiser state
         self.experts = 0  # in all layers
         self.elsewhere: frozenset[int] = frozenset()  # layers that another process runs
@@ -63,8 +63,8 @@ class ExpertPager:
         self.prefetch = True
         self.records: list[RouterRecord] | None = None  # routers report here while it is a list
         self.on_close: list[Callable[[], None]] = [self.guard.remove]
-        self.link: Link | None = None
-        self.turns: Turns | None = None  # while micro-batches go through each layer together
+        self.copy_engine: CopyEngine | None = None
+        self.turns: Interleaver | None = None  # while micro-batches go through each layer together
         self.offload: Offload | None = None  # if the plan keeps checkpointed activations on the host
         self._applied: Plan | None = None
         self._lock = threading.RLock()
@@ -89,9 +89,11 @@ class ExpertPager:
 
     def grad(self, layer: int, expert: int) -> Tensors | None:
         """A copy of one expert's gradients in transformers' layout, or None if it has none."""
-        if layer not in self.banks or not 0 <= expert < self.banks[layer].count:
-            raise PagemoeError(f"there is no expert {expert} in layer {layer}; layers with experts: {list(self.banks)}")
-        if expert not in (held := self.banks[layer].held):
+        if layer not in self.layers or not 0 <= expert < self.layers[layer].count:
+            raise PagemoeError(
+                f"there is no expert {expert} in layer {layer}; layers with experts: {list(self.layers)}"
+            )
+        if expert not in (held := self.layers[layer].held):
             raise PagemoeError(f"expert {expert} is on another rank; this one holds {held[0]} to {held[-1]}")
         with self.in_use():
             self.gradients.refresh()
@@ -118,16 +120,16 @@ class ExpertPager:
         maths: ExpertMaths,
         dispatch: str,
         adapters: Layer | None = None,
-        kind: Callable[["ExpertPager", int, ExpertMaths, str], Bank] = Bank,
-    ) -> Bank:
+        kind: Callable[["ExpertPager", int, ExpertMaths, str], ExpertLayer] = ExpertLayer,
+    ) -> ExpertLayer:
         self.define(self.weights, index, weights)
         if adapters is not None:
             self.define(self.adapters, index, adapters)
         bank = kind(self, index, maths, dispatch)
-        if self.banks:
-            bank.previous = self.banks[next(reversed(self.banks))]
+        if self.layers:
+            bank.previous = self.layers[next(reversed(self.layers))]
             bank.previous.next = bank
-        self.banks[index] = bank
+        self.layers[index] = bank
         self.experts += bank.count
         self.local_experts += bank.count
         return bank
@@ -139,12 +141,12 @@ class ExpertPager:
 
     def count_experts(self) -> None:
         """Call when layers or experts have gone to other processes."""
-        self.experts = sum(len(bank.held) for bank in self.banks.values())
-        self.local_experts = sum(len(bank.held) for bank in self.local_banks())
+        self.experts = sum(len(bank.held) for bank in self.layers.values())
+        self.local_experts = sum(len(bank.held) for bank in self.local_layers())
         self.planner.invalidate()
 
-    def local_banks(self) -> list[Bank]:
-        return [bank for layer, bank in self.banks.items() if layer not in self.elsewhere]
+    def local_layers(self) -> list[ExpertLayer]:
+        return [bank for layer, bank in self.layers.items() if layer not in self.elsewhere]
 
     def define(self, pool: Pool, index: int, layer: Layer) -> None:
         pool.define(index, layer)
@@ -162,7 +164,7 @@ class ExpertPager:
         """Raise if training cannot start. `experts` says whether they would be trained."""
         if self.inference_only:
             raise PagemoeError("this store has an int8 trunk, which is for inference; build one without it to train")
-        format = next((bank.maths.format for bank in self.banks.values() if bank.maths.format), None)
+        format = next((bank.maths.format for bank in self.layers.values() if bank.maths.format), None)
         if experts and format is not None and self.trained is self.weights:
             raise PagemoeError(
                 f"these experts are quantised to {format.name}, which is too coarse to hold a gradient step; "
@@ -189,8 +191,10 @@ class ExpertPager:
 
     def _apply(self, plan: Plan) -> None:
         device = self.planner.device
-        if device.type == "cuda" and (self.link is None or getattr(self.link, "device", device) != device):
-            self.link = CudaLink(device)
+        if device.type == "cuda" and (
+            self.copy_engine is None or getattr(self.copy_engine, "device", device) != device
+        ):
+            self.copy_engine = CudaCopyEngine(device)
         if plan.frames:
             self._workers.duplex()
         self._offload_to(plan.offloaded)
@@ -198,26 +202,26 @@ class ExpertPager:
             if slots != len(self.pools[kind].slots):
                 self.pools[kind].release()
         for kind, slots in plan.slots.items():
-            link = self.link if plan.frames else None
-            self.pools[kind].allocate(slots, device, link=link, frames=plan.frames.get(kind, 0))
+            copy_engine = self.copy_engine if plan.frames else None
+            self.pools[kind].allocate(slots, device, copy_engine=copy_engine, frames=plan.frames.get(kind, 0))
         self._applied = plan
 
     def _offload_to(self, frames: Pages | None) -> None:
         if self.offload is not None and self.offload.frames != frames:
             self.offload.close()
             self.offload = None
-        if self.offload is None and frames is not None and self.link is not None:
-            self.offload = Offload(self.link, frames)
+        if self.offload is None and frames is not None and self.copy_engine is not None:
+            self.offload = Offload(self.copy_engine, frames)
 
     def _pages(self, workload: Workload) -> dict[str, Pages]:
         experts = max(self.local_experts, min(WINDOW, self.experts))
-        layer = max((len(bank.held) for bank in self.local_banks()), default=0)
+        layer = max((len(bank.held) for bank in self.local_layers()), default=0)
         pages = {"weights": Pages(experts, self.weights.slot_bytes, layer)}
         if self.adapters.layers:
             pages["adapters"] = Pages(experts, self.adapters.slot_bytes, layer)
         if workload.training and not self.frozen:
-            banks = self.banks.values()
-            counts = [len(b.held) if b.chosen is None else min(len(b.held), len(b.chosen)) for b in banks]
+            layers = self.layers.values()
+            counts = [len(b.held) if b.chosen is None else min(len(b.held), len(b.chosen)) for b in layers]
             pages["gradients"] = Pages(count := sum(counts), self.trained.slot_bytes, max(counts, default=0))
             if state := workload.training.state:
                 sizes = (state_layout(layer.layout, state).nbytes for layer in self.trained.layers.values())

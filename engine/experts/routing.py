@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pagemoe.experts.precision import at_least_fp32
+from pagemoe.kernels.precision import at_least_fp32
 from pagemoe.pager.buffers import round_up
 from pagemoe.pager.errors import PagemoeError
 

@@ -12,14 +12,14 @@ from pagemoe.experts.module import ExpertsModule
 from pagemoe.experts.pager import ExpertPager
 from pagemoe.memory.machine import resolve_device
 from pagemoe.memory.needs import Budget
-from pagemoe.memory.units import parse_resident
 from pagemoe.options import DISPATCHES, check_choice, check_count
+from pagemoe.pager.disk_tier import Layer
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout, Tensors
 from pagemoe.pager.origins import ComputedPage
-from pagemoe.pager.store import Layer
 from pagemoe.seeds import generator_for
+from pagemoe.units import parse_resident
 
 _KINDS = {
     "swiglu": ExpertMaths(first="gate_up_proj", last="down_proj"),
@@ -60,7 +60,7 @@ class PagedExperts(ExpertsModule):
             raise PagemoeError("a shared pager keeps its own resident and workdir; give them to the first experts")
         seed = int(torch.randint(2**62, (), device="cpu"))
         layer = Layer(layout, num_experts, lambda expert: ComputedPage(partial(_initialise, seed, expert)))
-        super().__init__(pager.add(max(pager.banks, default=-1) + 1, layer, _KINDS[kind], dispatch), anchor)
+        super().__init__(pager.add(max(pager.layers, default=-1) + 1, layer, _KINDS[kind], dispatch), anchor)
         self.hidden_size = hidden_size
         pager.guard.parameters.append(self.parameters)
 

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pagemoe.experts.precision import product, product_in_blocks
-from pagemoe.kernels import codes, trial
+from pagemoe.kernels import selfcheck
+from pagemoe.kernels.precision import product, product_in_blocks
+from pagemoe.quant import codes
 from pagemoe.quant.formats import Format
 
 FEW_ROWS = 4  # up to here, reading the weights is the whole cost, and a kernel beats a matrix library
@@ -26,7 +27,7 @@ def cpu_kernels() -> Any:
     try:
         import numba
 
-        from pagemoe.kernels import cpu
+        from pagemoe.kernels.cpu import products as cpu
 
         numba.get_num_threads()  # starts the thread pool, which cached code expects to find
         weight, x, y = torch.ones(1, codes.GROUP, dtype=torch.float32), *np.ones((2, codes.GROUP), np.float32)
@@ -77,10 +78,10 @@ class Matrix:
         if x.requires_grad or torch._C._are_functorch_transforms_active():
             return None
         if x.is_cuda:
-            return _on_cuda(self, x) if self.format and not trial.turned_off() else None
+            return _on_cuda(self, x) if self.format and not selfcheck.turned_off() else None
         if (cpu := cpu_kernels()) is None:
             return None
-        wide, threads = x.float().contiguous(), cpu.team(torch.get_num_threads())
+        wide, threads = x.float().contiguous(), cpu.use_threads(torch.get_num_threads())
         y, jobs = wide.new_empty((len(x), len(self.data))), np.tile(self.descriptor(), (len(x), 1))
         for row, job in enumerate(jobs):
             job[codes.INPUT], job[codes.OUTPUT] = (t.data_ptr() + 4 * row * t.shape[1] for t in (wide, y))
@@ -109,7 +110,7 @@ class Matrix:
         start, stop, _ = rows.indices(len(self.data))
         if self.data.is_cpu and dtype in KINDS and self.suits_kernels and (cpu := cpu_kernels()):
             dense = self.data.new_empty((stop - start, self.shape[1]), dtype=dtype)
-            cpu.team(torch.get_num_threads())
+            cpu.use_threads(torch.get_num_threads())
             cpu.expand(self.descriptor(), start, stop, KINDS[dtype], dense.data_ptr())
             return dense
         height = self.format.block[0]
@@ -131,7 +132,7 @@ def _on_cuda(matrix: Matrix, x: Tensor) -> Tensor | None:
 def checked_cuda_kernel(format: Format, device: torch.device) -> Any:
     """The Triton kernel if it agrees with plain torch on this device; else None, with a warning."""
     try:
-        from pagemoe.kernels.cuda import multiply
+        from pagemoe.kernels.triton.products import multiply
 
         generator = torch.Generator().manual_seed(0)
         data, scales = (tensor.to(device) for tensor in format.sample(40, 288, generator))

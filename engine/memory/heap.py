@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import psutil
 
-from pagemoe.memory.units import MIB
+from pagemoe.units import MIB
 
 _LEAST_GROWTH = 64 * MIB  # trimmed pages must be faulted in again, so a process that stays large is left alone
 

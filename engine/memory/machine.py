@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from pagemoe.memory.units import GIB, MIB
 from pagemoe.pager.buffers import round_up
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.units import GIB, MIB
 
 _RAM_DISKS = ("tmpfs", "ramfs")
 _CGROUP_FILES = (  # hierarchy, limit, usage, and the statistics that count reclaimable cache

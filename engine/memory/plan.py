@@ -6,11 +6,11 @@ from typing import Any
 
 from pagemoe.memory.machine import Machine
 from pagemoe.memory.needs import SPARE_POSITIONS, Budget, Trunk, Workload
-from pagemoe.memory.units import MIB, format_size, parse_resident
 from pagemoe.pager.buffers import BLOCK, round_up
 from pagemoe.pager.errors import PlanError
 from pagemoe.pager.files import STAGING_BYTES
 from pagemoe.pager.workers import THREADS
+from pagemoe.units import MIB, format_size, parse_resident
 
 WINDOW = 6  # slots that keep a pool's transfers overlapped with compute
 _MOST_TOGETHER = 32  # micro-batches that take turns. Each has a thread
@@ -79,7 +79,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Problem:
+class MemoryPlanner:
     pools: Mapping[str, Pages]  # in order of what a slot saves: weights are read most often
     trunk: Trunk
     workload: Workload

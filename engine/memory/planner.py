@@ -8,13 +8,13 @@ import torch
 from pagemoe.memory.heap import Heap
 from pagemoe.memory.machine import Machine
 from pagemoe.memory.needs import Budget, Training, Trunk, Workload
-from pagemoe.memory.plan import Alternatives, Pages, Plan, Problem
+from pagemoe.memory.plan import Alternatives, MemoryPlanner, Pages, Plan
 from pagemoe.pager.errors import PagemoeError
 
 _SHARE_BESIDE_UNKNOWN_TRUNK = 0.5
 
 
-class Planner:
+class Replanner:
     def __init__(self, pools: Callable[[Workload], dict[str, Pages]], budget: Budget, device: torch.device) -> None:
         self.budget, self.device = budget, device
         self.trunk = Trunk()
@@ -39,7 +39,7 @@ class Planner:
             self._machine = Machine.measure(self.device, 1.0 if self.trunk.nbytes else _SHARE_BESIDE_UNKNOWN_TRUNK)
         runtime = self._machine.runtime
         machine = replace(self._machine, host=runtime + (self._machine.host - runtime) // self.neighbours)
-        return Problem(self._pools(workload), self.trunk, workload, self.budget, machine, alternatives).solve()
+        return MemoryPlanner(self._pools(workload), self.trunk, workload, self.budget, machine, alternatives).solve()
 
     def adopt(self, workload: Workload, alternatives: Alternatives = ()) -> None:
         self._plan = self.solve(workload, alternatives)

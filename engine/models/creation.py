@@ -11,22 +11,22 @@ from typing import Any
 import numpy as np
 import torch
 
+from pagemoe.checkpoint import internals
+from pagemoe.checkpoint.byte_tokenizer import END_ID, byte_tokenizer
+from pagemoe.checkpoint.expert_layout import LayerLayout, decoder_layer_of
+from pagemoe.checkpoint.folder import check_supported, make_config, read_json
+from pagemoe.checkpoint.presets import PRESET_CONFIGS
+from pagemoe.checkpoint.stored import page_specs
+from pagemoe.checkpoint.writing import Progress, distinct_state, new_folder, write_weights
 from pagemoe.experts.maths import BIAS
-from pagemoe.memory.units import MIB
-from pagemoe.models import internals
-from pagemoe.models.byte_tokenizer import END_ID, byte_tokenizer
-from pagemoe.models.checkpoint import check_supported, make_config, read_json
-from pagemoe.models.expert_layout import LayerLayout, decoder_layer_of
-from pagemoe.models.presets import PRESET_CONFIGS
-from pagemoe.models.stored import page_specs
-from pagemoe.models.writing import Progress, distinct_state, new_folder, write_weights
+from pagemoe.models.packing import PackedLayer, check_columns, write_store
 from pagemoe.options import QUANTISATIONS, check_choice, check_count
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout, Tensors
 from pagemoe.quant.formats import SCALES, Format, Int4, format_named
-from pagemoe.quant.packing import PackedLayer, check_columns, write_store
 from pagemoe.seeds import derive_seed, generator_for
+from pagemoe.units import MIB
 
 _DRAWN_BYTES = 256 * MIB  # of experts that wait to be written
 

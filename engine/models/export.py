@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pagemoe.checkpoint import internals
+from pagemoe.checkpoint.expert_layout import LayerLayout, locate_experts
+from pagemoe.checkpoint.folder import Checkpoint, small_files
+from pagemoe.checkpoint.identity import check_identity
+from pagemoe.checkpoint.manifest import SourceRecord
+from pagemoe.checkpoint.source import find_original
+from pagemoe.checkpoint.writing import SHARD_BYTES, Progress, distinct_state, new_folder, write_weights
 from pagemoe.experts.maths import LORA_A, LORA_B
 from pagemoe.experts.module import ExpertsModule, experts_in
 from pagemoe.memory.plan import WINDOW
-from pagemoe.memory.units import parse_size
-from pagemoe.models import internals
-from pagemoe.models.checkpoint import Checkpoint, small_files
-from pagemoe.models.expert_layout import LayerLayout, locate_experts
 from pagemoe.models.lora import LoraLinear, is_adapter
-from pagemoe.models.source import find_original
-from pagemoe.models.writing import SHARD_BYTES, Progress, distinct_state, new_folder, write_weights
 from pagemoe.pager.buffers import aligned_bytes
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.files import write_durably
@@ -28,8 +29,7 @@ from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout, Tensors
 from pagemoe.pager.origins import Origin
 from pagemoe.pager.writer import TensorWriter
-from pagemoe.runs.identity import check_identity
-from pagemoe.runs.manifest import SourceRecord
+from pagemoe.units import parse_size
 
 _PEFT_PREFIX = "base_model.model."
 
@@ -61,7 +61,7 @@ def export_model(
     dense = {layer.index: layer for layer in locate_experts(skeleton, original.tensors)} if original else {}
 
     def experts(layer: LayerLayout) -> Iterator[Tensors]:
-        bank = model.pager.banks[layer.index]
+        bank = model.pager.layers[layer.index]
         with bank.stream(range(bank.count), window=WINDOW) as pages:
             for expert, page in enumerate(pages):
                 if original is None:
@@ -91,7 +91,7 @@ def original_of(checkpoint: Checkpoint) -> Checkpoint | None:
 
 
 def _base_weights(model: Any) -> BaseWeights | None:
-    if not any(bank.maths.format for bank in model.pager.banks.values()):
+    if not any(bank.maths.format for bank in model.pager.layers.values()):
         return None
     checkpoint = model.provenance.checkpoint
     if checkpoint.store is None or checkpoint.store.source is None:
@@ -125,7 +125,7 @@ def merged_trunk_tensor(model: Any, name: str, tensor: Tensor) -> Tensor:
 
 
 def base_trunk(model: Any) -> dict[str, Tensor]:
-    if model.pager.team.expert_parallel > 1:
+    if model.pager.parallel.expert_parallel > 1:
         raise PagemoeError("this rank holds only some experts; save a run with Trainer.save, and export that")
     if model.pager.inference_only:
         raise PagemoeError("this store has an int8 trunk, which is for inference; use the model it was built from")

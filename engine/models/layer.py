@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pagemoe.checkpoint import internals
 from pagemoe.experts.balance import RouterRecord
-from pagemoe.experts.bank import Bank
+from pagemoe.experts.layer import ExpertLayer
 from pagemoe.experts.module import ExpertsModule
 from pagemoe.experts.routing import Routing
-from pagemoe.models import internals
 
 _GUESSED_SHARE = 0.75  # of a router's top-k; its last choices are wrong too often to be worth a read
 _LEAST_ACCURACY = 0.6
@@ -21,7 +21,7 @@ def guessed(top_k: int) -> int:
 
 
 class ModelExperts(ExpertsModule):
-    def __init__(self, bank: Bank, stock: Any, like: Tensor) -> None:
+    def __init__(self, bank: ExpertLayer, stock: Any, like: Tensor) -> None:
         super().__init__(bank, torch.zeros(1, dtype=like.dtype, device=like.device))
         self._modules.update(stock._modules)  # a post-expert norm stays in the trunk, under its stock name
         self._post_norm = internals.post_norm_of(stock)
@@ -61,13 +61,13 @@ def norm_before(model: nn.Module, experts_name: str) -> nn.Module | None:
     return next((getattr(layer, name) for name in names if hasattr(layer, name)), None)
 
 
-class Guesser:
+class RoutePredictor:
     """Predicts the next layer's experts by giving its norm and router this layer's state.
 
     It checks itself against what the next layer then chose, and stays silent while it is mostly wrong.
     """
 
-    def __init__(self, norm: nn.Module, next_norm: nn.Module, next_router: nn.Module, following: Bank) -> None:
+    def __init__(self, norm: nn.Module, next_norm: nn.Module, next_router: nn.Module, following: ExpertLayer) -> None:
         self._norm, self._router, self._following = next_norm, next_router, following
         self._state: Tensor | None = None
         self._guess: list[int] = []

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from pagemoe.experts.maths import LORA_A, LORA_B, ExpertMaths
 from pagemoe.options import LoraConfig
+from pagemoe.pager.disk_tier import Layer
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout, Tensors
 from pagemoe.pager.origins import ComputedPage
-from pagemoe.pager.store import Layer
 from pagemoe.seeds import generator_for
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
-from pagemoe.experts.precision import at_least_fp32
+from pagemoe.kernels.precision import at_least_fp32
 from pagemoe.memory.needs import LOSS_CHUNK_ELEMENTS
 from pagemoe.models.recompute import checkpointed
 from pagemoe.pager.errors import PagemoeError

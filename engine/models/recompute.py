@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from pagemoe.experts.precision import needs_widening
+from pagemoe.kernels.precision import needs_widening
 from pagemoe.models.widening import Widening
 
 if TYPE_CHECKING:

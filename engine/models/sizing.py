@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import nn
 
+from pagemoe.checkpoint import internals
+from pagemoe.checkpoint.stored import StoredLayer
 from pagemoe.memory.needs import Trunk
-from pagemoe.models import internals
-from pagemoe.models.stored import StoredLayer
 
 _TOP_K_FIELDS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 

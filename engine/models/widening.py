@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pagemoe.experts.precision import add_product, product
+from pagemoe.kernels.precision import add_product, product
 
 _HALVES = (torch.bfloat16, torch.float16)
 _PRODUCTS = frozenset(

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from pagemoe.kernels import codes
-from pagemoe.kernels.codes import GROUP
 from pagemoe.pager.header import Spec
+from pagemoe.quant import codes
+from pagemoe.quant.codes import GROUP
 
 SCALES = "_scales"  # a quantised matrix is two tensors: its own name holds the data, and this suffix the scales
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)

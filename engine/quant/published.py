@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from pagemoe.kernels.codes import GROUP
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.reader import StoredTensor
+from pagemoe.quant.codes import GROUP
 from pagemoe.quant.formats import BlockFp8, Format, Mxfp4, is_block
 
 _FP8_SCALES, _MX_BLOCKS, _MX_SCALES = "_scale_inv", "_blocks", "_scales"

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
-from pagemoe.experts.bank import Bank
+from pagemoe.checkpoint.source import Source
+from pagemoe.checkpoint.writing import Progress
+from pagemoe.experts.layer import ExpertLayer
 from pagemoe.experts.maths import LORA_A, LORA_B
 from pagemoe.memory.machine import cache_folder
 from pagemoe.memory.plan import WINDOW
-from pagemoe.models.source import Source
-from pagemoe.models.writing import Progress
 from pagemoe.pager.buffers import bytes_of
 from pagemoe.pager.stats import Counters
 
@@ -21,23 +21,23 @@ _VERSION = 1  # of the recipe below, which clients and servers must share
 _WORTH_KEEPING_BYTES = 16 << 20
 
 
-def fingerprints(banks: list[Bank], source: Source, progress: Progress | None = None) -> dict[int, str]:
+def fingerprints(layers: list[ExpertLayer], source: Source, progress: Progress | None = None) -> dict[int, str]:
     """For banks that were just loaded from `source`. Large layers are read once, and remembered while files last."""
     found = {}
-    for done, bank in enumerate(banks, 1):
+    for done, bank in enumerate(layers, 1):
         record = _record_path(bank, source)
         found[bank.layer] = _recall(record) or fingerprint(bank)
         if bank.count * bank.pager.weights.slot_bytes >= _WORTH_KEEPING_BYTES:
             _remember(record, found[bank.layer])
         if progress:
-            progress(done, len(banks))
-    for pool in banks[0].pager.pools.values() if banks else ():  # checking is not a use
+            progress(done, len(layers))
+    for pool in layers[0].pager.pools.values() if layers else ():  # checking is not a use
         pool.evict_all()
         vars(pool.counters).update(vars(Counters()))
     return found
 
 
-def fingerprint(bank: Bank) -> str:
+def fingerprint(bank: ExpertLayer) -> str:
     """SHA-256 of what the experts compute and of every byte of their pages, less adapters that add nothing."""
     digest, pool = hashlib.sha256(_recipe(bank)), bank.pager.weights
     with bank.pager.in_use(), bank.stream(range(bank.count), window=WINDOW) as pages:
@@ -52,14 +52,14 @@ def fingerprint(bank: Bank) -> str:
     return digest.hexdigest()
 
 
-def describe(source: Source, bank: Bank) -> str:
+def describe(source: Source, bank: ExpertLayer) -> str:
     """For an error about fingerprints that differ."""
     spec = bank.pager.weights.layers[bank.layer].layout.specs[bank.maths.last]
     stored = bank.maths.format.name if bank.maths.format else str(spec.dtype).removeprefix("torch.")
     return f"{'a run of ' if source.run else ''}{source.checkpoint.config.model_type} in {stored}"
 
 
-def _recipe(bank: Bank) -> bytes:
+def _recipe(bank: ExpertLayer) -> bytes:
     """The activation is code, so it is known by its values, rounded far enough for every machine to agree."""
     maths, specs = bank.maths, bank.pager.weights.layers[bank.layer].layout.specs
     width = maths.shape(specs, maths.projections[0])[0]
@@ -71,7 +71,7 @@ def _recipe(bank: Bank) -> bytes:
     return repr((_VERSION, bank.count, shapes, maths.transposed, format, values)).encode()
 
 
-def _record_path(bank: Bank, source: Source) -> Path:
+def _record_path(bank: ExpertLayer, source: Source) -> Path:
     files = ((name, f.file.size, f.file.modified, f.header_checksum) for name, f in source.checkpoint.files.items())
     saved: Iterable[object] = (source.run.manifest.lora, source.run.manifest.files) if source.run else ()
     name = repr((str(source.checkpoint.folder.resolve()), bank.layer, *files, *saved))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from pagemoe.experts.precision import at_least_fp32
+from pagemoe.kernels.precision import at_least_fp32
 from pagemoe.options import check_count
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.remote.connection import PendingCall

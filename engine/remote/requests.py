@@ -1,4 +1,4 @@
-"""The three calls that compute, as a client makes them. They mirror `Bank.forward`, `backward` and `decode`."""
+"""The three calls that compute, as a client makes them. They mirror `ExpertLayer.forward`, `backward` and `decode`."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pagemoe.memory.units import GIB, KIB
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.header import Spec, encode_header, parse_header
+from pagemoe.units import GIB, KIB
 
 VERSION = "1"
 SERVICE = "/pagemoe.Experts/"

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from pagemoe.serving.job import End, Event, Job
-from pagemoe.serving.prompts import Message
-from pagemoe.serving.replies import ReplyParser
+from pagemoe.chat.prompts import Message
+from pagemoe.chat.replies import ReplyParser
 from pagemoe.serving.sampler import Settings
+from pagemoe.serving.sequence import End, Event, Job
 from pagemoe.serving.service import Service
 
 _REPLY_SHARE = 4  # old turns go until this part of the context is free for the reply
@@ -28,7 +28,7 @@ class Conversation:
 
     def ask(self, text: str, show: Callable[[Event], None]) -> Job:
         """Queue a reply. A message that is refused leaves the history as it was."""
-        prompts, context = self._service.prompts, self._service.batcher.limits.context
+        prompts, context = self._service.prompts, self._service.scheduler.limits.context
         asked = [*self._history, {"role": "user", "content": text}]
         room = context - min(self._limit or context, context // _REPLY_SHARE)
         for dropped in range(0, len(asked), 2):
@@ -46,14 +46,14 @@ class Conversation:
             self._settings, max_new_tokens=min(self._limit or context, prompts.reply_limit(prompt, None))
         )
         job = self._service.job(prompt, settings, emit, parser=ReplyParser(rendered))
-        self._service.batcher.submit([job])
+        self._service.scheduler.submit([job])
         self._asked, self._events, self.dropped = asked[dropped:], [], dropped
         return job
 
     def finish(self) -> str:
         """Run the model until the reply ends, and say why it did. A turn that gave no text is forgotten."""
-        while self._service.batcher.jobs:
-            self._service.batcher.step()
+        while self._service.scheduler.jobs:
+            self._service.scheduler.step()
         end = self._events[-1]
         assert isinstance(end, End)
         if end.error is not None:

@@ -8,9 +8,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from pagemoe.generation import generate_options
 from pagemoe.options import Sampling
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.serving.generation import generate_options
 
 _TOP_K = 50  # what `generate` uses where neither the caller nor the model says
 

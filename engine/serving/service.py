@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
-from pagemoe.decode.fused import BATCH_SPARE_POSITIONS
-from pagemoe.decode.warmth import remember, warm_up
+from pagemoe.chat.prompts import Prompts
+from pagemoe.checkpoint.folder import load_tokenizer
+from pagemoe.checkpoint.writing import Progress
+from pagemoe.decode.cpu.runner import BATCH_SPARE_POSITIONS
+from pagemoe.decode.warm_start import remember, warm_up
+from pagemoe.loader.build import ModelLoader
 from pagemoe.memory.needs import Workload
 from pagemoe.memory.plan import halvings
-from pagemoe.models.build import Blueprint
-from pagemoe.models.checkpoint import load_tokenizer
-from pagemoe.models.writing import Progress
 from pagemoe.pager.errors import PagemoeError
-from pagemoe.serving.batcher import Batcher, Limits
-from pagemoe.serving.job import Event, Job
-from pagemoe.serving.prompts import Prompts
 from pagemoe.serving.sampler import Settings
+from pagemoe.serving.scheduler import Limits, Scheduler
+from pagemoe.serving.sequence import Event, Job
 
 CONTEXT = 4096
 # Each pass over a prompt reads nearly every expert, so passes are long; but replies under way wait for each.
@@ -33,9 +33,9 @@ class Service:
         **options: Any,
     ) -> None:
         """`options` are those of `build_paged`."""
-        blueprint = Blueprint(source, trainable=None, **options)
-        self.tokenizer = load_tokenizer(blueprint.checkpoint.folder)
-        longest = getattr(blueprint.skeleton.config, "max_position_embeddings", None) or CONTEXT
+        loader = ModelLoader(source, trainable=None, **options)
+        self.tokenizer = load_tokenizer(loader.checkpoint.folder)
+        longest = getattr(loader.skeleton.config, "max_position_embeddings", None) or CONTEXT
         context = max_context or min(longest, CONTEXT, cache_tokens or CONTEXT)
         if cache_tokens is not None and cache_tokens < context:
             raise PagemoeError(f"--cache-tokens {cache_tokens} cannot hold one --max-context of {context} tokens")
@@ -54,13 +54,13 @@ class Service:
             for n in (context, *halvings(context, least=256))
         ]
         chosen = limits(context, cache_tokens)
-        self.model = blueprint.build(_workload(chosen), [(flags, _workload(each)) for flags, each in shorter])
-        self.prompts, self.batcher = Prompts(self.tokenizer, context), Batcher(self.model, chosen)
+        self.model = loader.build(_workload(chosen), [(flags, _workload(each)) for flags, each in shorter])
+        self.prompts, self.scheduler = Prompts(self.tokenizer, context), Scheduler(self.model, chosen)
         self.vocabulary = self.model.pager.planner.trunk.vocabulary
 
     def warm_up(self, progress: Progress | None = None) -> None:
         warm_up(self.model, progress)
-        self.batcher.rehearse()
+        self.scheduler.rehearse()
 
     def job(self, prompt: list[int], settings: Settings, emit: Callable[[Event], None], **options: Any) -> Job:
         if unknown := [token for token in (*prompt, *settings.logit_bias) if not 0 <= token < self.vocabulary]:

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pagemoe.experts.precision import at_least_fp32
+from pagemoe.kernels.precision import at_least_fp32
+from pagemoe.kernels.rounding import Index, Operand
 from pagemoe.memory.needs import UPDATE_BLOCK_ELEMENTS
 from pagemoe.options import TrainConfig, check_number, check_pair
 from pagemoe.pager.header import Spec
 from pagemoe.pager.reader import row_blocks
 from pagemoe.training import cpu_update, fused
 from pagemoe.training.optimizer import PagedOptimizer, Rule
-from pagemoe.training.rounding import Index, Operand
 
 
 @dataclass(frozen=True, kw_only=True)

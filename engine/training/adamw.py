@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from pagemoe.experts.precision import at_least_fp32
+from pagemoe.kernels.precision import at_least_fp32
+from pagemoe.kernels.rounding import Operand
 from pagemoe.memory.needs import UPDATE_BLOCK_ELEMENTS
 from pagemoe.options import MOMENT_DTYPES, TrainConfig, check_choice, check_number, check_pair
 from pagemoe.pager.header import Spec
 from pagemoe.pager.reader import row_blocks
 from pagemoe.training import fused
 from pagemoe.training.optimizer import PagedOptimizer, Rule
-from pagemoe.training.rounding import Operand
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pagemoe.distributed.team import ALONE, Team
+from pagemoe.experts.parallel import ALONE, ParallelContext
 from pagemoe.memory.plan import Plan
 
 
@@ -15,7 +15,7 @@ class DiskCost:
     per_step: int  # written
 
     @classmethod
-    def of(cls, plan: Plan, trained: str, micro_batches: int, team: Team = ALONE) -> "DiskCost":
+    def of(cls, plan: Plan, trained: str, micro_batches: int, parallel: ParallelContext = ALONE) -> "DiskCost":
         """`trained` is the pool whose pages change: weights or adapters."""
         training, experts = plan.workload.training, plan.pools["gradients"].count
         assert training is not None
@@ -27,9 +27,9 @@ class DiskCost:
         gradients = spilled["gradients"] * plan.rounds(micro_batches) + trunk_gradients * micro_batches
         rest = spilled[trained] + spilled["state"] + trunk_state * plan.spill_trunk_state
         return cls(
-            scratch=(spilled["gradients"] + trunk_gradients + rest) * team.neighbours,
-            save=(size[trained] + size["state"]) * team.expert_parallel + trunk + trunk_state,
-            per_step=(gradients + rest) * team.size,
+            scratch=(spilled["gradients"] + trunk_gradients + rest) * parallel.neighbours,
+            save=(size[trained] + size["state"]) * parallel.expert_parallel + trunk + trunk_state,
+            per_step=(gradients + rest) * parallel.size,
         )
 
     def run_folder(self, saves: int) -> int:

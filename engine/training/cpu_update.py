@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from pagemoe.kernels.matrix import LEAST_WEIGHTS, cpu_kernels
-from pagemoe.training.rounding import NOISE_RUN, Operand, noise_for
+from pagemoe.kernels.rounding import NOISE_RUN, Operand, noise_for
 
 _MOST_WEIGHTS = 1 << 23  # a tensor on disk is read whole
 
@@ -21,9 +21,9 @@ def suits(weight: Operand, grad: Operand) -> bool:
 
 
 def adafactor(weight: Operand, grad: Operand, state: dict[str, Operand], step: int, group: Any) -> None:
-    from pagemoe.kernels import cpu_adafactor as kernels
+    from pagemoe.kernels.cpu import adafactor as kernels
 
-    cpu_kernels().team(torch.get_num_threads())
+    cpu_kernels().use_threads(torch.get_num_threads())
     (rows, columns), matrix = weight.shape, weight.rows[...].contiguous()
     w, g = (tensor.view(torch.uint16).numpy() for tensor in (matrix, grad.rows[...].contiguous()))
     (by_row, of_weight), by_column = np.empty((2, rows), np.float32), np.zeros((kernels.BANDS, columns), np.float32)

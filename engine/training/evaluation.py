@@ -21,7 +21,7 @@ class Evaluation:
 
 def on_device(batch: dict[str, torch.Tensor], model: Any) -> dict[str, Any]:
     """The model's arguments for this rank's rows."""
-    rows = {name: tensor.to(model.device) for name, tensor in model.pager.team.share(batch).items()}
+    rows = {name: tensor.to(model.device) for name, tensor in model.pager.parallel.share(batch).items()}
     # Fine-tuned checkpoints often leave this on in their config, which adds the balance loss to the model's own.
     return rows | {"output_router_logits": False}
 
@@ -42,8 +42,8 @@ def evaluate(model: Any, data: Dataset, batch_size: int, progress: Callable[[int
                 progress(tokens, data.tokens)
     finally:
         model.train(was_training)
-    team = model.pager.team
-    nats = team.total([nats])[0] / (team.size // team.data_size)  # every lane has counted its rows
+    parallel = model.pager.parallel
+    nats = parallel.total([nats])[0] / (parallel.size // parallel.data_size)  # every lane has counted its rows
     loss = nats / max(tokens, 1)
     return Evaluation(
         loss=loss,

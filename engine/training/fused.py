@@ -11,21 +11,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagemoe.kernels import trial
+from pagemoe.kernels import selfcheck
+from pagemoe.kernels.rounding import Index, Operand
 from pagemoe.memory.needs import UPDATE_BLOCK_ELEMENTS
-from pagemoe.training.rounding import Index, Operand
 
 Update = Callable[[Operand, Operand, dict[str, Operand], int, Any], None]
 _Types = tuple[tuple[str, torch.dtype], ...]
 _STEP, _BAND = 1024, {"HEIGHT": 16, "WIDTH": 256}
 _BLOCK_ROWS = 16  # a block is whole bands, and is aligned as its tensor is
-_TRIAL_SHAPE = (35, 272)
-_TRIAL_GROUP = {"lr": 0.25, "weight_decay": 0.5, "betas": (0.8, 0.9), "beta2_decay": -0.8, "d": 0.5}
+_CHECK_SHAPE = (35, 272)
+_CHECK_GROUP = {"lr": 0.25, "weight_decay": 0.5, "betas": (0.8, 0.9), "beta2_decay": -0.8, "d": 0.5}
 
 
 def choose(fused: Update, plain: Update, weight: Operand, grad: Operand, state: dict[str, Operand]) -> Update:
     """The choice must not depend on where an operand lives."""
-    if not trial.runs_triton(weight.device) or weight.rows.dtype not in trial.DTYPES or not math.prod(weight.shape):
+    if (
+        not selfcheck.runs_triton(weight.device)
+        or weight.rows.dtype not in selfcheck.DTYPES
+        or not math.prod(weight.shape)
+    ):
         return plain
     parameter = weight.rows if weight.mirror is None else weight.mirror
     if (isinstance(parameter, Tensor) and not parameter.is_contiguous()) or (
@@ -38,7 +42,7 @@ def choose(fused: Update, plain: Update, weight: Operand, grad: Operand, state: 
 
 
 def adamw(weight: Operand, grad: Operand, state: dict[str, Operand], step: int, group: Any) -> None:
-    from pagemoe.kernels.updates import adamw_kernel
+    from pagemoe.kernels.triton.updates import adamw_kernel
 
     changing, lr, (beta1, beta2) = (weight, state["exp_avg"], state["exp_avg_sq"]), float(group["lr"]), group["betas"]
     step_size, correction = lr / (1 - beta1**step), (1 - beta2**step) ** -0.5
@@ -49,14 +53,14 @@ def adamw(weight: Operand, grad: Operand, state: dict[str, Operand], step: int, 
         tensors = w, None if weight.mirror is None else weight.mirror[index], grad.stored(index), m, v
         arguments = *tensors, w.numel(), first, *seeds, *map(float, numbers), _STEP
         # Contraction could differ between the forms that Triton compiles for a block and for a whole tensor.
-        trial.launch(adamw_kernel, (-(-w.numel() // _STEP),), *arguments, enable_fp_fusion=False)
+        selfcheck.launch(adamw_kernel, (-(-w.numel() // _STEP),), *arguments, enable_fp_fusion=False)
         for operand, block in zip(changing, blocks, strict=True):
             operand.put_back(index, block)
 
 
 def adafactor(weight: Operand, grad: Operand, state: dict[str, Operand], step: int, group: Any) -> None:
     """For a matrix. The step's size depends on the whole of it, so its gradient is read three times."""
-    from pagemoe.kernels.updates import adafactor_kernel, statistics_kernel
+    from pagemoe.kernels.triton.updates import adafactor_kernel, statistics_kernel
 
     (rows, columns), height = weight.shape, _BAND["HEIGHT"]
     options: dict[str, Any] = _BAND | {"enable_fp_fusion": False}
@@ -67,7 +71,7 @@ def adafactor(weight: Operand, grad: Operand, state: dict[str, Operand], step: i
     for index, first in blocks:
         w, own = weight.stored(index), bands[first // columns // height :]
         arguments = w, grad.stored(index), of_gradients[index], own, of_weights[index], len(w), columns
-        trial.launch(statistics_kernel, (-(-len(w) // height),), *arguments, float(grad.factor), **options)
+        selfcheck.launch(statistics_kernel, (-(-len(w) // height),), *arguments, float(grad.factor), **options)
 
     moments = {name: operand.stored(...) for name, operand in state.items()}
     for name, mean in (("row_var", of_gradients[:, None] / columns), ("col_var", bands.sum(0, keepdim=True) / rows)):
@@ -81,7 +85,7 @@ def adafactor(weight: Operand, grad: Operand, state: dict[str, Operand], step: i
     def run(index: Index, first: int, *stepping: Tensor | None) -> None:
         g = grad.stored(index)
         arguments = g, shares[index], moments["col_var"], of_directions[index], *stepping, len(g), columns, first
-        trial.launch(adafactor_kernel, (-(-len(g) // height),), *arguments, *constants, **options)
+        selfcheck.launch(adafactor_kernel, (-(-len(g) // height),), *arguments, *constants, **options)
 
     for index, first in blocks:
         run(index, first, None, None, None)
@@ -105,21 +109,23 @@ def _blocks(*operands: Operand) -> Iterator[tuple[Index, int]]:
 @cache
 def checked(fused: Update, plain: Update, device: torch.device, types: _Types) -> bool:
     def stepped(update: Update) -> dict[str, Tensor]:
-        generator, (rows, columns) = torch.Generator().manual_seed(0), _TRIAL_SHAPE
+        generator, (rows, columns) = torch.Generator().manual_seed(0), _CHECK_SHAPE
         shapes, tensors = {"row_var": (rows, 1), "col_var": (1, columns)}, {}
         for name, dtype in types:
-            values = torch.rand(shapes.get(name, _TRIAL_SHAPE), generator=generator, dtype=torch.float32, device="cpu")
+            values = torch.rand(shapes.get(name, _CHECK_SHAPE), generator=generator, dtype=torch.float32, device="cpu")
             tensors[name] = (2 * values - 1 if name == "grad" else values + 0.5).to(device, dtype)
         operands = {name: Operand(tensor, torch.float32, device, (name,)) for name, tensor in tensors.items()}
         weight, grad, _ = operands.pop("weight"), operands.pop("grad"), operands.pop("mirror", None)
         weight.mirror, grad.factor = tensors.get("mirror"), 0.5
-        update(weight, grad, operands, 3, _TRIAL_GROUP | {"eps": 0.1 if fused is adamw else (None, 1e-3)})
+        update(weight, grad, operands, 3, _CHECK_GROUP | {"eps": 0.1 if fused is adamw else (None, 1e-3)})
         return tensors
 
     def compare() -> None:
         for found, expected in zip(stepped(fused).values(), stepped(plain).values(), strict=True):
             eps = torch.finfo(found.dtype).eps
-            trial.assert_near(found, expected, max(2 * eps, 1e-5))
-            trial.assert_near(found.double().mean(), expected.double().mean(), max(eps / 20, 1e-5))  # rounding's bias
+            selfcheck.assert_near(found, expected, max(2 * eps, 1e-5))
+            selfcheck.assert_near(
+                found.double().mean(), expected.double().mean(), max(eps / 20, 1e-5)
+            )  # rounding's bias
 
-    return trial.passes(f"the fused {fused.__name__} kernel", compare)
+    return selfcheck.passes(f"the fused {fused.__name__} kernel", compare)

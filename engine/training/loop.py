@@ -9,11 +9,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from pagemoe.checkpoint.manifest import METRICS_FILE
 from pagemoe.pager.errors import PagemoeError
-from pagemoe.runs.manifest import METRICS_FILE
 from pagemoe.training.evaluation import evaluate, on_device
-from pagemoe.training.job import Job, Phase
 from pagemoe.training.optimizer import DivergedError
+from pagemoe.training.setup import Phase, TrainingSetup
 
 MOST_SKIPS = 10  # non-finite steps in a row
 _LOGGED_STATS = ("hits", "misses", "bytes_read", "bytes_written")
@@ -36,21 +36,21 @@ class _Stopped(Exception):
 
 
 class Loop:
-    def __init__(self, job: Job, phase: Phase, *, eval_every: int | None = None) -> None:
-        self.job, self.trainer = job, job.start()
+    def __init__(self, setup: TrainingSetup, phase: Phase, *, eval_every: int | None = None) -> None:
+        self.setup, self.trainer = setup, setup.start()
         self.model: Any = self.trainer.model
-        self.team = job.team
+        self.parallel = setup.parallel
         self.stop_requested = False  # set from a signal handler: the step in hand ends, then the run is saved
-        self._phase, self._eval_every, self._out = phase, eval_every, job.request.out
-        self._saved_step = self.trainer.steps if job.saved else None
+        self._phase, self._eval_every, self._out = phase, eval_every, setup.request.out
+        self._saved_step = self.trainer.steps if setup.saved else None
         self._saved_bytes = self._tokens = 0
         self._seconds = 0.0
-        self.team.agree({"--eval-every": eval_every})
-        if self.team.leads:
+        self.parallel.agree({"--eval-every": eval_every})
+        if self.parallel.leads:
             _drop_metrics_after(self._out / METRICS_FILE, -1 if self._saved_step is None else self._saved_step)
 
     def run(self, on_step: Callable[[dict[str, Any]], None]) -> Summary:
-        trainer, notes, last = self.trainer, self.trainer.notes, self.job.recipe.steps or 0
+        trainer, notes, last = self.trainer, self.trainer.notes, self.setup.recipe.steps or 0
         if self._saved_step is None:
             notes["initial_val_loss"] = self._evaluate()
         skips = 0
@@ -64,7 +64,7 @@ class Loop:
                 self._between_steps()
         self._save()
         val_loss = self._evaluate()
-        [spilled] = self.team.total([self.model.pager.stats().bytes_written])
+        [spilled] = self.parallel.total([self.model.pager.stats().bytes_written])
         return Summary(
             step=trainer.steps,
             loss=notes.get("loss"),
@@ -77,13 +77,13 @@ class Loop:
 
     def _stopping(self) -> bool:
         """A signal reaches each rank at another moment, or only one, and all must stop at the same point."""
-        return any(self.team.gather(self.stop_requested))
+        return any(self.parallel.gather(self.stop_requested))
 
     def _step(self) -> dict[str, Any]:
-        recipe, notes = self.job.recipe, self.trainer.notes
+        recipe, notes = self.setup.recipe, self.trainer.notes
         start, before = time.perf_counter(), self.model.pager.stats()
         edges = [notes["position"] + i * recipe.batch_size // recipe.grad_accum for i in range(recipe.grad_accum + 1)]
-        batches = [self.job.data.batch(a, b - a, recipe.seed) for a, b in pairwise(edges)]
+        batches = [self.setup.data.batch(a, b - a, recipe.seed) for a, b in pairwise(edges)]
         try:
             result = self.trainer.train_step(on_device(batch, self.model) for batch in batches)
         except DivergedError as error:
@@ -94,19 +94,19 @@ class Loop:
         tokens, seconds = sum(int(b["attention_mask"].sum()) for b in batches), time.perf_counter() - start
         self._tokens, self._seconds, after = self._tokens + tokens, self._seconds + seconds, self.model.pager.stats()
         names = (*_LOGGED_STATS, *_LOGGED_TIMES)
-        moved = dict(zip(names, self.team.total([after[name] - before[name] for name in names]), strict=True))
-        moved |= {name: moved[name] / self.team.size for name in _LOGGED_TIMES}
+        moved = dict(zip(names, self.parallel.total([after[name] - before[name] for name in names]), strict=True))
+        moved |= {name: moved[name] / self.parallel.size for name in _LOGGED_TIMES}
         return self._log(**vars(result), tokens=tokens, seconds=seconds, **moved)
 
     def _between_steps(self) -> None:
-        save_every, steps = self.job.request.save_every, self.trainer.steps
+        save_every, steps = self.setup.request.save_every, self.trainer.steps
         if self._eval_every and steps % self._eval_every == 0:
             self._evaluate()
         if save_every and steps % save_every == 0:
             self._save()
 
     def _evaluate(self) -> float | None:
-        if self.job.held_out is None or self._stopping():
+        if self.setup.held_out is None or self._stopping():
             return None
         report = self._phase("Evaluating")
 
@@ -117,7 +117,7 @@ class Loop:
                 raise _Stopped
 
         try:
-            loss = evaluate(self.model, self.job.held_out, self.job.recipe.micro_batch_size, progress).loss
+            loss = evaluate(self.model, self.setup.held_out, self.setup.recipe.micro_batch_size, progress).loss
         except _Stopped:
             return None
         return self._log(val_loss=loss)["val_loss"]
@@ -136,7 +136,7 @@ class Loop:
 
     def _log(self, **values: Any) -> dict[str, Any]:
         record = {"step": self.trainer.steps} | {k: v if math.isfinite(v) else None for k, v in values.items()}
-        if self.team.leads:
+        if self.parallel.leads:
             with (self._out / METRICS_FILE).open("a", encoding="utf-8") as file:
                 file.write(json.dumps(record) + "\n")
         return record

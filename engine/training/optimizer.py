@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pagemoe.distributed.team import ALONE, TEAM_ATTRIBUTE, Team
 from pagemoe.experts.gradients import Consume, squared_norm
 from pagemoe.experts.module import experts_in, pagers_of, trunk_parameters
 from pagemoe.experts.pager import ExpertPager
-from pagemoe.experts.precision import at_least_fp32
+from pagemoe.experts.parallel import ALONE, PARALLEL_ATTRIBUTE, ParallelContext
+from pagemoe.kernels.precision import at_least_fp32
+from pagemoe.kernels.rounding import Operand
 from pagemoe.memory.needs import Training
 from pagemoe.memory.plan import WINDOW
 from pagemoe.options import check_number
@@ -24,8 +25,7 @@ from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import Key, Tensors
 from pagemoe.pager.pool import Page
-from pagemoe.pager.shelf import Rows, copy_rows
-from pagemoe.training.rounding import Operand
+from pagemoe.pager.spill_file import Rows, copy_rows
 from pagemoe.training.state import load_state, materialise_state
 from pagemoe.training.trunk import TrunkStorage
 
@@ -56,12 +56,14 @@ class Rule:
         return self.moments(spec) | ({"master": Spec(spec.shape, torch.float32)} if master else {})
 
 
-def team_of(model: nn.Module) -> Team:
-    team = getattr(model, TEAM_ATTRIBUTE, ALONE)
-    inner = [pager.team for pager in pagers_of(model)] + [getattr(m, TEAM_ATTRIBUTE, team) for m in model.modules()]
-    if any(other is not team for other in inner):
+def parallel_context_of(model: nn.Module) -> ParallelContext:
+    parallel = getattr(model, PARALLEL_ATTRIBUTE, ALONE)
+    inner = [pager.parallel for pager in pagers_of(model)] + [
+        getattr(m, PARALLEL_ATTRIBUTE, parallel) for m in model.modules()
+    ]
+    if any(other is not parallel for other in inner):
         raise PagemoeError("distribute and the optimiser must be given the same module, with all its layers")
-    return team
+    return parallel
 
 
 class PagedOptimizer(torch.optim.Optimizer):
@@ -90,10 +92,10 @@ class PagedOptimizer(torch.optim.Optimizer):
         trunk: list[Tensor] = list(self.trunk.values())
         super().__init__([{"params": []}, {"params": trunk, "lr": defaults["lr"] * trunk_lr_factor}], defaults)
         self.rule, self.max_grad_norm, self.seed = rule, max_grad_norm, seed
-        self.pagers, self.team = pagers_of(model), team_of(model)
+        self.pagers, self.parallel = pagers_of(model), parallel_context_of(model)
         for pager in self.pagers if step_in_backward else ():
-            self.team.check_unreplicated(pager)
-        self.share = self.team.share_trunk(trunk)
+            self.parallel.check_unreplicated(pager)
+        self.share = self.parallel.share_trunk(trunk)
         self.expert_steps: list[dict[Key, int]] = [{} for _ in self.pagers]
         self.grad_norm: float | None = None  # of the last step, before clipping
         self.grad_scale = 1.0  # the next step multiplies every gradient by this
@@ -117,7 +119,7 @@ class PagedOptimizer(torch.optim.Optimizer):
         """Average the gradients over the ranks now, so that `step` need not."""
         with torch.no_grad():
             for pager in self.pagers:
-                self.team.reduce_experts(pager)
+                self.parallel.reduce_experts(pager)
             self.share.reduce()
         self._reduced = True
 
@@ -133,7 +135,7 @@ class PagedOptimizer(torch.optim.Optimizer):
             gradients = self._trunk_gradients()
             norm = self._norm(gradients)
             scale = self.grad_scale * self._clipping(norm)
-            stepped = list(chain(*self.team.gather(self._stepped_squares))) if self._in_backward else []
+            stepped = list(chain(*self.parallel.gather(self._stepped_squares))) if self._in_backward else []
             self.grad_norm = math.hypot(norm, math.sqrt(math.fsum(stepped)))
             if not math.isfinite(norm) and stepped:
                 self._diverge()
@@ -195,11 +197,11 @@ class PagedOptimizer(torch.optim.Optimizer):
         squares = [squared_norm(gradient, device=p.device) for p, gradient, _ in gradients if self.share.owns(p)]
         for pager in self.pagers:
             pager.gradients.refresh()
-            owned = {layer: self.team.owned(bank) for layer, bank in pager.banks.items()}
+            owned = {layer: self.parallel.owned(bank) for layer, bank in pager.layers.items()}
             squares += [square for (layer, e), square in pager.gradients.squares.items() if e in owned[layer]]
         # fsum is exact, so the order in which experts happened to finish cannot matter.
         own = math.fsum(torch.stack(squares).tolist()) if squares else 0.0
-        return self.grad_scale * math.sqrt(math.fsum(self.team.gather(own)))
+        return self.grad_scale * math.sqrt(math.fsum(self.parallel.gather(own)))
 
     def _clipping(self, norm: float) -> float:
         return 1.0 if self.max_grad_norm is None else min(1.0, self.max_grad_norm / (norm + 1e-6))
@@ -246,7 +248,7 @@ class PagedOptimizer(torch.optim.Optimizer):
         key, steps = gradient.key, self.expert_steps[number]
         steps[key] = steps.get(key, 0) + 1
         pager.trained.mark_changed(key)
-        pager.banks[key[0]].version += 1
+        pager.layers[key[0]].version += 1
         for tensor in state.tensors.values() if state.fresh else ():
             tensor.zero_()
         for name, grad in gradient.tensors.items():

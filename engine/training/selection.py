@@ -30,6 +30,6 @@ def choose_experts(model: Any, batches: Iterable[dict[str, Tensor]], top: int) -
             model(batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False, logits_to_keep=1)
     model.train(was_training)
     for module in modules:
-        votes = torch.tensor(model.pager.team.total(counts[module].tolist()))
+        votes = torch.tensor(model.pager.parallel.total(counts[module].tolist()))
         module.bank.chosen = frozenset(votes.argsort(descending=True, stable=True)[:top].tolist())
     model.pager.planner.invalidate()

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from pagemoe.memory.machine import free_ram
 from pagemoe.memory.plan import WINDOW
-from pagemoe.memory.units import format_size
 from pagemoe.pager.errors import PagemoeError
-from pagemoe.pager.shelf import copy_rows
+from pagemoe.pager.spill_file import copy_rows
+from pagemoe.units import format_size
 
 if TYPE_CHECKING:
     from pagemoe.training.optimizer import PagedOptimizer

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pagemoe.distributed.team import TEAM_ATTRIBUTE
+from pagemoe.checkpoint.manifest import read_manifest
+from pagemoe.checkpoint.run import Run
 from pagemoe.experts.balance import recording, router_losses
+from pagemoe.experts.interleave import may_interleave, run_interleaved
+from pagemoe.experts.parallel import PARALLEL_ATTRIBUTE
+from pagemoe.loader.model import PagedModel, tokens_in
 from pagemoe.models.loss import IGNORED, targets_of
-from pagemoe.models.model import PagedModel, tokens_in
+from pagemoe.models.restore import check_resumable, restore_model, restore_training
 from pagemoe.options import TrainConfig, check_type
 from pagemoe.pager.errors import PagemoeError
-from pagemoe.runs.manifest import read_manifest
-from pagemoe.runs.restore import check_resumable, restore_model, restore_training
-from pagemoe.runs.run import Run
-from pagemoe.runs.writer import RunWriter
 from pagemoe.training.configured import learning_rate, optimizer_for
-from pagemoe.training.turns import may_take_turns, run_in_turns
+from pagemoe.training.run_writer import RunWriter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ class Trainer:
         check_type("config", config or TrainConfig(), TrainConfig)
         self.model, self.config = model.train(), config or TrainConfig()
         self.optimizer = optimizer_for(model, self.config)
-        self.team = self.optimizer.team
+        self.parallel = self.optimizer.parallel
         self.steps = 0  # taken so far, not counting skipped ones
         self.notes: dict[str, Any] = {}  # saved and loaded with the run
         self._pending, self._last_call = _Accumulation(), _Call()
@@ -74,7 +74,7 @@ class Trainer:
         with recording(self.optimizer.pagers if config.balance_coef or config.z_coef else []) as records:
             output = self.model(*args, **kwargs)
         if records:
-            balance, z = router_losses(records, kwargs.get("attention_mask"), self.team)
+            balance, z = router_losses(records, kwargs.get("attention_mask"), self.parallel)
             penalty = config.balance_coef * balance + config.z_coef * z
         self._last_call = _Call(self._weight_of(kwargs, *args), penalty)
         loss = _loss_in(output)
@@ -90,20 +90,20 @@ class Trainer:
             self.optimizer.reduce_gradients()
 
     def _backward(self, loss: Tensor) -> None:
-        if getattr(self.model, TEAM_ATTRIBUTE, self.team) is not self.team:
+        if getattr(self.model, PARALLEL_ATTRIBUTE, self.parallel) is not self.parallel:
             raise PagemoeError("call distribute before making the optimiser or the Trainer")
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise PagemoeError("backward needs a scalar loss; a language model gives one when it is given labels")
         call = _notes_on(loss).pop("pagemoe", self._last_call)
         pending, self._last_call = self._pending, _Call()
-        [weight] = self.team.total([call.weight])
+        [weight] = self.parallel.total([call.weight])
         pending.weights.append(weight)
         if weight == 0:
             return
         pending.divisor = pending.divisor or weight * self.config.grad_accum
         # A rank with no labels goes through backward all the same, since the others need its experts.
         pending.loss += float(loss.detach()) * call.weight if call.weight else 0.0
-        total = loss * (call.weight * self.team.size / weight)
+        total = loss * (call.weight * self.parallel.size / weight)
         total = total if call.penalty is None else total + call.penalty
         self._in_backward = True
         try:
@@ -123,8 +123,8 @@ class Trainer:
         if self.config.step_in_backward and len(batches) > 1:
             raise PagemoeError("stepping in backward keeps no gradients to accumulate, so give one micro-batch")
         self._check_between_steps("train_step")
-        self.team.agree({"number of micro-batches": len(batches)})
-        [self._pending.divisor] = self.team.total([sum(map(self._weight_of, batches))])
+        self.parallel.agree({"number of micro-batches": len(batches)})
+        [self._pending.divisor] = self.parallel.total([sum(map(self._weight_of, batches))])
         try:
             self._accumulate(batches)
         except BaseException:
@@ -145,11 +145,11 @@ class Trainer:
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Continue a run: its weights, optimiser state, step count and random state replace the present ones."""
-        with self.team.together():
+        with self.parallel.together():
             read_manifest(Path(path).expanduser())  # claiming would make a folder of a mistyped path
         held, writer = self._writer, self.claim(path)
         try:
-            with self.team.together():
+            with self.parallel.together():
                 run = Run(writer.folder)
                 check_resumable(run, self.model, self.optimizer)
                 self._pending = _Accumulation()
@@ -167,7 +167,7 @@ class Trainer:
     def claim(self, path: str | os.PathLike[str]) -> RunWriter:
         folder = Path(path).expanduser().resolve()
         if self._writer is None or self._writer.folder != folder:
-            writer = RunWriter(folder, self.team)
+            writer = RunWriter(folder, self.parallel)
             self.close()
             self._writer = writer
         return self._writer
@@ -183,9 +183,14 @@ class Trainer:
             self._backward(_loss_in(self(**batch)))  # type: ignore[arg-type]
 
         model = self.model
-        if len(batches) > 1 and isinstance(model, PagedModel) and model.training and may_take_turns(model, self.team):
+        if (
+            len(batches) > 1
+            and isinstance(model, PagedModel)
+            and model.training
+            and may_interleave(model, self.parallel)
+        ):
             model.pager.planner.begin_training(tokens=max(map(tokens_in, batches)), micro_batches=len(batches))
-            run_in_turns(model.pager, [partial(work, batch) for batch in batches])
+            run_interleaved(model.pager, [partial(work, batch) for batch in batches])
         else:
             for batch in batches:
                 work(batch)
@@ -201,7 +206,7 @@ class Trainer:
         if math.isfinite(norm):
             self.steps += 1
             self._set_learning_rate()
-        [loss] = self.team.total([pending.loss])
+        [loss] = self.parallel.total([pending.loss])
         return StepResult(loss=loss / max(total, 1), grad_norm=norm, lr=lr, skipped=not math.isfinite(norm))
 
     def _set_learning_rate(self) -> None:

@@ -9,7 +9,7 @@ from pagemoe.experts.pager import ExpertPager
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.header import Spec
 from pagemoe.pager.reader import StoredTensor, row_blocks
-from pagemoe.pager.shelf import Rows, Shelf
+from pagemoe.pager.spill_file import Rows, SpillFile
 
 
 class TrunkStorage:
@@ -21,7 +21,7 @@ class TrunkStorage:
         self._spilled: set[Tensor] = set()
         self._hooks = []
         if pager is not None:
-            self._shelf = Shelf(pager.workdir, pager.trunk_counters)
+            self._spill_file = SpillFile(pager.workdir, pager.trunk_counters)
             spill = weakref.WeakMethod(self._spill_gradient)
             self._hooks = [p.register_post_accumulate_grad_hook(lambda p: (spill() or _ignore)(p)) for p in parameters]
             pager.gradients.on_clear = self._spilled.clear
@@ -35,11 +35,11 @@ class TrunkStorage:
 
     def new_state(self, name: str, spec: Spec, device: torch.device) -> Rows:
         zeros = torch.zeros((), dtype=spec.dtype, device=device).expand(spec.shape)
-        return self._shelf.put(name, zeros) if self._spills_state else zeros.clone()
+        return self._spill_file.put(name, zeros) if self._spills_state else zeros.clone()
 
     def placed(self, name: str, state: Rows) -> Rows:
         """`state`, moved to disk if a larger batch has since taken its room."""
-        return self._shelf.put(name, state) if self._spills_state and isinstance(state, Tensor) else state
+        return self._spill_file.put(name, state) if self._spills_state and isinstance(state, Tensor) else state
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -55,7 +55,7 @@ class TrunkStorage:
         if gradient is None or not (adding or self._pager.planner.plan.spill_trunk_gradients):
             return
         if parameter not in self._places:
-            self._places[parameter] = self._shelf.put("gradient", gradient)
+            self._places[parameter] = self._spill_file.put("gradient", gradient)
         else:
             place = self._places[parameter]
             for index in row_blocks(place.shape):

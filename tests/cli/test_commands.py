@@ -15,8 +15,8 @@ import torch
 import transformers
 from training_support import TEXT, build, cli, metrics_of, text_file, train_words
 
-from pagemoe.generation import TextDecoder, encode_prompt
-from pagemoe.models.byte_tokenizer import byte_tokenizer
+from pagemoe.checkpoint.byte_tokenizer import byte_tokenizer
+from pagemoe.serving.generation import TextDecoder, encode_prompt
 from support import assert_same_bits, folder_bytes, load_stock, snapshot
 
 TEMPLATE = (

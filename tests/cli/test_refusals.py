@@ -7,9 +7,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 from training_support import cli, manifest_of, text_file, train_words
 
-from pagemoe.memory.units import format_size
-from pagemoe.models.byte_tokenizer import byte_tokenizer
-from pagemoe.training import job
+from pagemoe.checkpoint.byte_tokenizer import byte_tokenizer
+from pagemoe.training import setup as job
+from pagemoe.units import format_size
 from support import folder_bytes
 
 EXPERT, TRUNK = "model.layers.1.mlp.experts.3.down_proj.weight", "model.layers.0.self_attn.q_proj.weight"

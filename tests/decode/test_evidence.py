@@ -14,7 +14,7 @@ from quant_support import tokens
 from training_support import cli
 
 import pagemoe
-from pagemoe.decode.warmth import warm_up
+from pagemoe.decode.warm_start import warm_up
 from support import folder_bytes, load_stock
 
 PROMPT = "Rivers"

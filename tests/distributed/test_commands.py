@@ -27,7 +27,7 @@ from training_support import (
 
 import pagemoe
 from pagemoe.options import Recipe
-from pagemoe.runs.verify import verify
+from pagemoe.tools.verify import verify
 from pagemoe.training.trainer import Trainer
 from support import assert_same_bits, assert_within, save_stock, snapshot
 

@@ -12,7 +12,7 @@ from training_support import build
 
 import pagemoe
 from pagemoe.distributed import lanes
-from pagemoe.distributed.team import PADDED
+from pagemoe.experts.parallel import PADDED
 from pagemoe.experts.routing import DROPPED, Routing
 from support import NaiveExperts, assert_same_bits, assert_within, paged_gradients, random_routing, token_batch
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import pagemoe
-from pagemoe.experts import grouped, precision
+from pagemoe.experts.executors import per_expert as grouped
 from pagemoe.experts.routing import Routing, bucket
+from pagemoe.kernels import precision
 from support import (
     NaiveExperts,
     assert_same_bits,

@@ -8,12 +8,14 @@ from interpreter import compile_variant, variant
 from kernel_cases import CASES
 from triton.runtime.jit import JITFunction
 
-from pagemoe.graphs.device import CudaDevice
-from pagemoe.graphs.steps import WholeStep
-from pagemoe.graphs.stretches import Stretches
-from pagemoe.graphs.table import DeviceTable
-from pagemoe.kernels import cuda, cuda_layer, cuda_paging
+from pagemoe.decode.graphs.device import CudaDevice
+from pagemoe.decode.graphs.device_page_table import DevicePageTable
+from pagemoe.decode.graphs.segments import Segments
+from pagemoe.decode.graphs.steps import FullGraph
 from pagemoe.kernels.matrix import Matrix
+from pagemoe.kernels.triton import layer as cuda_layer
+from pagemoe.kernels.triton import paging as cuda_paging
+from pagemoe.kernels.triton import products as cuda
 
 pytestmark = pytest.mark.kernels
 LEAST_SHARED_MEMORY = 99 << 10  # of a block, on consumer cards
@@ -29,8 +31,8 @@ class Listing(FakeGpu):
 def launches_of(folder, **options):
     model = build_on(gpu := Listing(), folder, **options)
     with model.pager.in_use(), torch.no_grad():
-        stretches = Stretches(model, gpu)
-        WholeStep(stretches, DeviceTable(model.pager, gpu, model.device, len(stretches.addresses)), 1, guess=True)
+        segments = Segments(model, gpu)
+        FullGraph(segments, DevicePageTable(model.pager, gpu, model.device, len(segments.addresses)), 1, guess=True)
     return gpu.variants
 
 

@@ -10,10 +10,10 @@ from graph_support import EXPERTS, LAYERS, assert_pool_is_sound, build_on, modul
 from quant_support import dequantised_stock, packed, run, step, tokens
 
 import pagemoe
-from pagemoe.graphs import caches
-from pagemoe.graphs.paths import path_of
-from pagemoe.report.trace import Trace
-from pagemoe.serving.passes import Passes, Segment
+from pagemoe.decode.graphs import caches
+from pagemoe.decode.paths import path_of
+from pagemoe.serving.model_runner import ModelRunner, Segment
+from pagemoe.tools.report.trace import Trace
 from support import assert_same_bits, assert_within, load_stock, poison_free_slots
 
 pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("error:decoding falls back")]
@@ -93,7 +93,7 @@ def test_prefill_and_decoding_share_the_slots_the_rates_and_the_cache(small, gpu
     assert outgrown() is None
     assert_within(torch.cat([early, late], 1), run(twin, ids, [3, 1, 1, 1, 4, 1])[0], TOLERANCE)
     for layer in range(LAYERS):
-        assert model.pager.banks[layer].uses == twin.pager.banks[layer].uses
+        assert model.pager.layers[layer].uses == twin.pager.layers[layer].uses
         assert_within(*(m.pager.weights.table.rates(layer, EXPERTS) for m in (model, twin)), 1e-6)
     assert_pool_is_sound(model)
     cache.crop(-2)
@@ -114,7 +114,7 @@ def test_generate_gives_stocks_tokens_for_a_padded_batch(small, gpu):
 
 def test_a_servers_sequences_share_a_graph_and_keep_their_own_caches(small, gpu):
     model, texts = build_on(gpu, small(), resident=4), [tokens(4), tokens(7, seed=1)]
-    passes, segments = Passes(model), [Segment(text[0, :-1].tolist(), 0, None) for text in texts]
+    passes, segments = ModelRunner(model), [Segment(text[0, :-1].tolist(), 0, None) for text in texts]
     with module_passes(model, 1), torch.inference_mode():
         passes.run(segments)
         found = passes.run(
@@ -167,9 +167,9 @@ def test_a_trace_sees_each_real_token_and_no_made_up_one(small, gpu):
 @pytest.mark.cuda
 @pytest.mark.parametrize("sequences", [1, 5, 16])
 def test_a_delayed_stream_changes_no_bit(small, sequences, monkeypatch):
-    from pagemoe.graphs.table import DeviceTable
+    from pagemoe.decode.graphs.device_page_table import DevicePageTable
 
-    ids, pull, found = tokens(12 * sequences).view(sequences, 12), DeviceTable.pull, []
+    ids, pull, found = tokens(12 * sequences).view(sequences, 12), DevicePageTable.pull, []
     for delayed in (None, False, True):
 
         def late(self, number, *, guess, delayed=delayed):
@@ -177,7 +177,7 @@ def test_a_delayed_stream_changes_no_bit(small, sequences, monkeypatch):
                 torch.cuda._sleep(2_000_000)
             pull(self, number, guess=guess)
 
-        monkeypatch.setattr(DeviceTable, "pull", late)
+        monkeypatch.setattr(DevicePageTable, "pull", late)
         model = build_on(None, small(num_hidden_layers=3), resident=2 * EXPERTS)
         with module_passes(model, 1):
             found.append(decoded(model, ids, [2, *[1] * 10])[0])

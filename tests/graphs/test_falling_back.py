@@ -9,13 +9,15 @@ from graph_support import assert_pool_is_sound, build_on, module_passes, save_sm
 from quant_support import run, step, tokens
 from training_support import cli
 
-from pagemoe.graphs import device
-from pagemoe.graphs.paths import path_of
-from pagemoe.graphs.stretches import Layer
-from pagemoe.kernels import cuda_layer, cuda_paging, trial
+from pagemoe.decode.graphs import device
+from pagemoe.decode.graphs.segments import Layer
+from pagemoe.decode.paths import path_of
+from pagemoe.kernels import selfcheck
+from pagemoe.kernels.triton import layer as cuda_layer
+from pagemoe.kernels.triton import paging as cuda_paging
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.files import DataFile
-from pagemoe.serving.batcher import Batcher, Limits
+from pagemoe.serving.scheduler import Limits, Scheduler
 from support import assert_within, load_stock
 
 pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("error:decoding falls back")]
@@ -128,7 +130,7 @@ def test_triton_can_be_turned_off(small, monkeypatch):
     model = build_on(gpu := FakeGpu(), small())
     run(model, tokens(3), [2, 1])
     assert "PAGEMOE_TRITON" in path_of(model).words and not gpu.variants
-    assert not trial.runs_triton.__wrapped__(torch.device("cuda", 0))
+    assert not selfcheck.runs_triton.__wrapped__(torch.device("cuda", 0))
 
 
 def test_a_hook_a_new_weight_and_an_unusual_mask_are_all_honoured(small):
@@ -166,8 +168,8 @@ def test_a_failed_read_leaves_the_cache_as_it_was(small, monkeypatch):
 
 def test_a_client_that_leaves_during_the_check_does_not_cost_a_server_its_graphs(small):
     model = build_on(FakeGpu(), small(), resident="100%")
-    batcher = Batcher(model, Limits(context=8, cache_tokens=8, pass_tokens=8, batch=1, queue=0))
-    batcher._in_pass = [mock.Mock(cancelled=True)]
+    scheduler = Scheduler(model, Limits(context=8, cache_tokens=8, pass_tokens=8, batch=1, queue=0))
+    scheduler._in_pass = [mock.Mock(cancelled=True)]
     with pytest.raises(PagemoeError):
         model.graph_decoding.prepare(model)
     assert path_of(model).name == "graph"
@@ -178,7 +180,7 @@ def test_memory_that_cannot_be_pinned_is_never_read_by_a_kernel(small, monkeypat
         raise RuntimeError("out of memory")
 
     model = build_on(gpu := FakeGpu(), small(), resident=4)
-    monkeypatch.setattr(gpu.link, "pin", refuse)
+    monkeypatch.setattr(gpu.copy_engine, "pin", refuse)
     with pytest.warns(UserWarning, match="could not all be pinned"), module_passes(model, 1):
         found = run(model, tokens(4), [3, 1])[0]
     assert_within(found, step(load_stock(small()), tokens(4))[0], TOLERANCE)

@@ -10,11 +10,13 @@ import triton.language as tl
 from interpreter import interpreting
 from kernel_cases import CASES, DENSE, case, exact_weights
 
-from pagemoe.kernels import cuda, cuda_layer, cuda_paging
 from pagemoe.kernels.matrix import Matrix
+from pagemoe.kernels.triton import layer as cuda_layer
+from pagemoe.kernels.triton import paging as cuda_paging
+from pagemoe.kernels.triton import products as cuda
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout
-from pagemoe.pager.table import HALF_LIFE_TOKENS, PageTable
+from pagemoe.pager.page_table import HALF_LIFE_TOKENS, PageTable
 
 pytestmark = pytest.mark.kernels
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

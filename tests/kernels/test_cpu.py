@@ -66,7 +66,7 @@ def test_neither_threads_nor_other_rows_change_a_bit(name):
     x = inputs(3, matrix.shape[1])
     alone = torch.cat([matrix.apply_to_few(row[None]) for row in x])
     for threads in (2, 7):
-        with mock.patch.object(cpu_kernels(), "team", return_value=threads):  # whatever this machine has
+        with mock.patch.object(cpu_kernels(), "use_threads", return_value=threads):  # whatever this machine has
             assert_same_bits(matrix.apply_to_few(x), alone)
 
 

@@ -12,10 +12,10 @@ import torch
 from gpu_support import KERNEL_MARKS, ON_GPU, LateGpu, kernels_in_use
 from training_support import build, micro_batches, optimizer_state, train
 
-from pagemoe.experts import tiled_check
+from pagemoe.experts.executors import tiled_check
 from pagemoe.memory import plan as plans
+from pagemoe.memory.offload import Offload
 from pagemoe.training import fused
-from pagemoe.training.offload import Offload
 from support import (
     EXPERTS,
     assert_same_bits,
@@ -103,7 +103,7 @@ def test_each_layer_arrives_while_the_one_before_computes_and_only_once(deep, mo
     monkeypatch.setattr(plans, "_SMALL_POOL_BYTES", 0)
     model, _ = on_late_gpu(deep, resident=2 * EXPERTS)
     trainer, pager, seen = train(model, 0), model.pager, []
-    for bank in pager.banks.values():
+    for bank in pager.layers.values():
 
         def watched(*arguments, bank=bank, backward=bank.backward):
             dirty, weights = pager.gradients.pool.table.dirty, pager.weights.counters
@@ -113,8 +113,8 @@ def test_each_layer_arrives_while_the_one_before_computes_and_only_once(deep, mo
         bank.backward = watched
     trainer.backward(trainer(**token_batch(length=40)).loss)
     # Only the first layer was ever waited for, and each layer's gradients left as soon as they were whole.
-    assert seen == [(set(), len(pager.banks[0].last_routed))] * 6
-    used = [len(bank.last_routed) for bank in pager.banks.values()]
+    assert seen == [(set(), len(pager.layers[0].last_routed))] * 6
+    used = [len(bank.last_routed) for bank in pager.layers.values()]
     assert pager.stats().misses <= 2 * sum(used) - used[-1]  # the last layer is still there for its backward
 
 

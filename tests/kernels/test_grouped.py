@@ -9,19 +9,19 @@ import torch.nn.functional as F
 from gpu_support import DEVICE, KERNEL_MARKS, kernels_in_use
 from kernel_cases import CASES, case, exact_weights
 
-from pagemoe.distributed.trip import Arrivals
-from pagemoe.experts import tiled_check
+from pagemoe.distributed.all_to_all import Arrivals
+from pagemoe.experts.executors import tiled_check
 from pagemoe.experts.maths import ExpertMaths
 from pagemoe.experts.pager import ExpertPager
 from pagemoe.experts.routing import DROPPED
-from pagemoe.kernels import trial
+from pagemoe.kernels import selfcheck
 from pagemoe.memory.needs import Budget
+from pagemoe.pager.disk_tier import Layer
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout
 from pagemoe.pager.origins import ComputedPage
-from pagemoe.pager.store import Layer
-from pagemoe.remote.batching import run_batch
 from pagemoe.remote.wire import BACKWARD, FORWARD
+from pagemoe.tools.expert_server.batching import run_batch
 from support import assert_same_bits, poison_free_slots
 
 pytestmark = KERNEL_MARKS
@@ -235,7 +235,7 @@ def test_the_check_launches_the_binaries_that_the_layer_will(monkeypatch, sizes)
     monkeypatch.setitem(KINDS, "lora", (*KINDS["lora"][:2], *sizes))
     monkeypatch.setattr(tiled_check, "checked", checked)
     for name, stand_in in {"launch": launch, "runs_triton": bool, "assert_near": lambda *_, **__: None}.items():
-        monkeypatch.setattr(trial, name, stand_in)
+        monkeypatch.setattr(selfcheck, name, stand_in)
     experts = Experts("lora", torch.float32)
     experts.run(*experts.inputs(6))
     assert variants[0] and variants[0] <= tried
@@ -251,8 +251,8 @@ def test_a_kernel_that_fails_its_check_is_replaced_by_torch(monkeypatch, broken)
 
     monkeypatch.setattr(tiled_check, "checked", tiled_check.cache(tiled_check.checked.__wrapped__))
     with kernels_in_use(), monkeypatch.context() as patch:
-        working, experts = trial.launch, Experts("swiglu", torch.float16)
-        patch.setattr(trial, "launch", launch)
+        working, experts = selfcheck.launch, Experts("swiglu", torch.float16)
+        patch.setattr(selfcheck, "launch", launch)
         inputs = experts.inputs(6)
         with pytest.warns(UserWarning, match="grouped kernels failed the check .*(shared memory|an error of)"):
             found = experts.run(*inputs)

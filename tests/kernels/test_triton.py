@@ -59,6 +59,6 @@ def test_every_format_compiles_for_a_gpu_without_fp8_or_bf16(tmp_path):
 
 def test_a_kernel_that_gives_wrong_answers_is_not_used(monkeypatch):
     wrong = SimpleNamespace(multiply=lambda matrix, x: 1.001 * x @ exact_weights(matrix).float().T)
-    monkeypatch.setitem(sys.modules, "pagemoe.kernels.cuda", wrong)
+    monkeypatch.setitem(sys.modules, "pagemoe.kernels.triton.products", wrong)
     with pytest.warns(UserWarning, match="int4 kernel failed its check"):
         assert checked_cuda_kernel.__wrapped__(CASES["int4"], torch.device("cpu")) is None

@@ -8,12 +8,12 @@ from gpu_support import DEVICE, KERNEL_MARKS, kernels_in_use
 from torch import nn
 
 import pagemoe
-from pagemoe.kernels import trial
+from pagemoe.kernels import selfcheck
+from pagemoe.kernels.rounding import Operand
 from pagemoe.pager.header import Spec
-from pagemoe.pager.shelf import Shelf
+from pagemoe.pager.spill_file import SpillFile
 from pagemoe.pager.stats import Counters
 from pagemoe.training import fused
-from pagemoe.training.rounding import Operand
 from support import assert_same_bits, assert_within
 
 pytestmark = KERNEL_MARKS
@@ -83,8 +83,8 @@ def test_bf16_goes_to_a_neighbour_of_the_exact_value_with_the_right_odds(launche
 @each_optimizer
 def test_operands_on_disk_give_the_same_bits(launched, name, tmp_path, monkeypatch):
     monkeypatch.setattr(fused, "UPDATE_BLOCK_ELEMENTS", 16 * 21)
-    shelf, results = Shelf(lambda: tmp_path, Counters()), []
-    for place in (lambda tensor: tensor, functools.partial(shelf.put, "operand")):
+    spill_file, results = SpillFile(lambda: tmp_path, Counters()), []
+    for place in (lambda tensor: tensor, functools.partial(spill_file.put, "operand")):
         weight, grad = (normal((37, 21), seed, torch.bfloat16) for seed in range(2))
         optimizer = OPTIMIZERS[name][0](nn.Linear(1, 1), **OPTIMIZERS[name][2])
         specs = optimizer.rule.state(Spec.of(weight))
@@ -103,6 +103,6 @@ def test_operands_on_disk_give_the_same_bits(launched, name, tmp_path, monkeypat
 def test_a_kernel_that_fails_its_check_is_replaced_by_torch(launched, name, monkeypatch):
     monkeypatch.setattr(fused, "checked", functools.cache(fused.checked.__wrapped__))
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match=f"fused {name} kernel failed the check"):
-        patch.setattr(trial, "launch", lambda *arguments, **options: None)
+        patch.setattr(selfcheck, "launch", lambda *arguments, **options: None)
         weight, _, exact, _ = stepped(name, torch.float32)
     assert_within(weight.double(), exact, 1e-6)

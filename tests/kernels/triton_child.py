@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from pagemoe.kernels import codes, cuda
 from pagemoe.kernels.matrix import Matrix, checked_cuda_kernel
+from pagemoe.kernels.triton import products as cuda
+from pagemoe.quant import codes
 from pagemoe.quant.formats import format_named
 
 POINTERS = {

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from pagemoe.memory import machine
-from pagemoe.memory.units import GIB
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.units import GIB
 
 
 def headroom(root, groups, files):

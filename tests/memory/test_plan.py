@@ -9,10 +9,10 @@ import torch
 
 from pagemoe.memory.machine import Machine
 from pagemoe.memory.needs import Budget, Training, Trunk, Workload
-from pagemoe.memory.plan import Pages, Problem
-from pagemoe.memory.units import GIB, MIB, parse_size
+from pagemoe.memory.plan import MemoryPlanner, Pages
 from pagemoe.pager.errors import PlanError
 from pagemoe.pager.header import Spec
+from pagemoe.units import GIB, MIB, parse_size
 
 TRUNK = Trunk(
     nbytes=256 * MIB, layers=24, hidden=1024, widest=1024, vocabulary=50_000, top_k=8, itemsize=2, cache_per_token=49152
@@ -28,7 +28,7 @@ def problem(*, host=8 * GIB, gpu=None, experts=768, training=False, tokens=512, 
     if training:
         pools |= {"gradients": Pages(experts, 3 * MIB), "state": Pages(experts, 12 * MIB)}
     workload = Workload(tokens=tokens, training=TRAINING) if training else Workload(tokens=tokens, context=tokens)
-    return Problem(pools, TRUNK, workload, Budget(**budget), Machine(host, gpu, 400 * MIB))
+    return MemoryPlanner(pools, TRUNK, workload, Budget(**budget), Machine(host, gpu, 400 * MIB))
 
 
 def random_problem(rng):

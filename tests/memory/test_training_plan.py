@@ -8,11 +8,11 @@ import torch
 
 from pagemoe.memory.machine import Machine
 from pagemoe.memory.needs import Budget, Training, Trunk, Workload
-from pagemoe.memory.plan import Pages, Problem
-from pagemoe.memory.units import GIB, MIB
+from pagemoe.memory.plan import MemoryPlanner, Pages
 from pagemoe.pager.errors import PlanError
 from pagemoe.pager.header import Spec
 from pagemoe.training.cost import DiskCost
+from pagemoe.units import GIB, MIB
 
 LAYERS, LAYER, TOKENS, HIDDEN = 48, 128, 4096, 2048
 TRUNK = Trunk(nbytes=3 * GIB, layers=LAYERS, hidden=HIDDEN, widest=4096, vocabulary=150_000, top_k=8, itemsize=2)
@@ -24,7 +24,7 @@ POOLS = {kind: Pages(LAYERS * LAYER, 9 * MIB, LAYER) for kind in ("weights", "gr
 
 def plan(*, host=64 * GIB, gpu=None, trunk=TRUNK, resident=None, **work):
     workload = Workload(**{"tokens": TOKENS, "training": TRAINING} | work)
-    return Problem(POOLS, trunk, workload, Budget(resident=resident), Machine(host, gpu, 400 * MIB)).solve()
+    return MemoryPlanner(POOLS, trunk, workload, Budget(resident=resident), Machine(host, gpu, 400 * MIB)).solve()
 
 
 def layers_in(plan):

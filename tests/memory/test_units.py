@@ -1,7 +1,7 @@
 import pytest
 
-from pagemoe.memory.units import format_size, parse_resident, parse_size
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.units import format_size, parse_resident, parse_size
 
 SIZES = {"8GiB": 8 << 30, "8g": 8 << 30, "8GB": 8 * 10**9, " 1.5 MiB ": 3 << 19, ".5k": 512, "12B": 12, 7: 7, 2e9: 2e9}
 

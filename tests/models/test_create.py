@@ -3,7 +3,8 @@ import torch
 import transformers
 
 import pagemoe
-from pagemoe.models import creation, internals
+from pagemoe.checkpoint import internals
+from pagemoe.models import creation
 from pagemoe.pager.errors import PagemoeError
 from support import folder_bytes, load_stock
 
@@ -71,7 +72,7 @@ def test_a_mistake_is_named_and_writes_nothing(tmp_path, options, message):
 
 
 def test_a_full_disk_is_refused_and_leaves_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr("pagemoe.models.writing.free_disk", lambda _: 100)
+    monkeypatch.setattr("pagemoe.checkpoint.writing.free_disk", lambda _: 100)
     with pytest.raises(PagemoeError, match="only 100 B is free"):
         pagemoe.create(tmp_path / "model", overrides=SMALL)
     assert not list(tmp_path.iterdir())

@@ -44,11 +44,11 @@ def test_generation_matches_stock_and_guesses_the_next_layer(tmp_path, family):
 def test_router_logits_are_raw_scores_and_the_balance_loss_trains_each_router(tmp_path, family):
     paged = pagemoe.build_paged(save_stock(tmp_path, family), "cpu").train()
     output = paged(**token_batch(), output_router_logits=True)
-    assert len(output.router_logits) == len(paged.pager.banks)
+    assert len(output.router_logits) == len(paged.pager.layers)
     assert all(logits.shape == (18, 8) and logits.min() < 0 for logits in output.router_logits)
     output.aux_loss.backward()
     routers = [p for name, p in paged.named_parameters() if name.endswith((".gate.weight", ".router.weight"))]
-    assert len(routers) == len(paged.pager.banks)
+    assert len(routers) == len(paged.pager.layers)
     assert all(router.grad.abs().max() > 0 for router in routers)
 
 

@@ -19,7 +19,7 @@ def test_attention_and_every_routed_experts_adapters_train_and_nothing_else(requ
     before, trainer = snapshot(model), train(model, 0, weight_decay=0.0)
     for _ in range(2):
         trainer.train_step([token_batch(rows=4, length=32)])
-    assert all(uses > 1 for bank in model.pager.banks.values() for uses in bank.uses)
+    assert all(uses > 1 for bank in model.pager.layers.values() for uses in bank.uses)
     adapters = [name for name in before if "lora" in name]
     assert len(adapters) == 2 * (4 + 2) * 2  # layers, projections of attention and of experts, A and B
     for name, tensor in snapshot(model).items():

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import pagemoe
-from pagemoe.experts import precision
 from pagemoe.experts.maths import ExpertMaths
+from pagemoe.kernels import precision
 from pagemoe.pager.buffers import BLOCK
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.origins import StoredPage
@@ -61,13 +61,13 @@ def test_slow_reads_slow_compute_and_shuffled_slots_change_nothing(tiny, monkeyp
         return lambda *args: (time.sleep(rng.choice([0, 0.001])), function(*args))[1]
 
     def any_unpinned(table, speculative=False):
-        return rng.choice([slot for slot, pins in enumerate(table._pins) if not pins] or [None])
+        return rng.choice([slot for slot, pins in enumerate(table._refs) if not pins] or [None])
 
     monkeypatch.setattr(StoredPage, "read", delayed(StoredPage.read))
     monkeypatch.setattr(ExpertMaths, "forward", delayed(ExpertMaths.forward))
     assert_same_bits(results(tiny, 3), expected)
     assert_same_bits(results(tiny, 5, prefetch=False), expected)
-    monkeypatch.setattr("pagemoe.pager.table.PageTable.victim", any_unpinned)
+    monkeypatch.setattr("pagemoe.pager.page_table.PageTable.victim", any_unpinned)
     assert_same_bits(results(tiny, 11), expected)
 
 

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import pagemoe
-from pagemoe.models import internals
-from pagemoe.models.build import Blueprint
+from pagemoe.checkpoint import internals
+from pagemoe.loader.build import ModelLoader
 from pagemoe.pager.errors import PagemoeError, PlanError
 from support import folder_bytes, save_stock
 
@@ -61,7 +61,7 @@ def test_a_missing_extra_or_misshapen_tensor_fails_by_name(folder, name, tensor)
     message = name.replace("3.up_proj.weight_", ".*")  # some releases of transformers rename a scale first
     assert_refused(folder, message)
     with pytest.raises(PagemoeError, match=message):
-        Blueprint(folder, "cpu").check_trunk()
+        ModelLoader(folder, "cpu").check_trunk()
 
 
 def test_a_projection_that_every_expert_lacks_is_named(folder):

@@ -7,16 +7,16 @@ from itertools import islice
 
 import pytest
 import torch
-from fake_link import FakeLink
+from fake_link import FakeCopyEngine
 
+from pagemoe.pager.copy_engine import CudaCopyEngine
+from pagemoe.pager.disk_tier import Layer
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.files import DataFile
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout
-from pagemoe.pager.link import CudaLink
 from pagemoe.pager.origins import ComputedPage
 from pagemoe.pager.pool import Pool
-from pagemoe.pager.store import Layer
 from pagemoe.pager.workers import Workers
 
 CPU, COUNT = torch.device("cpu"), 5
@@ -36,7 +36,7 @@ class SlowWorkers(Workers):
 class Immediate:
     """Compute that has run by the time its call returns."""
 
-    link = None
+    copy_engine = None
 
     def __init__(self, device=CPU):
         self.device = device
@@ -48,14 +48,14 @@ class Immediate:
         pass
 
 
-class FakeGpu(FakeLink):
+class FakeGpu(FakeCopyEngine):
     """Kernels run late and in order on a thread, so a copy that ignores an event meets the wrong bytes."""
 
     device = CPU
 
     def __init__(self, seed):
         super().__init__()
-        self.link, self._rng = self, random.Random(seed)
+        self.copy_engine, self._rng = self, random.Random(seed)
 
     def launch(self, kernel):
         delay = self._rng.choice([0, 0, 0.001])
@@ -123,7 +123,9 @@ def exercise(pool, compute, seed):
     rng, model, seen, wanted = random.Random(seed), {key: original(key) for key in KEYS}, [], []
 
     def resize():
-        pool.allocate(rng.choice([1, 2, 3, 7]), compute.device, link=compute.link, frames=rng.choice([1, 2, 5, 15]))
+        pool.allocate(
+            rng.choice([1, 2, 3, 7]), compute.device, copy_engine=compute.copy_engine, frames=rng.choice([1, 2, 5, 15])
+        )
 
     def stream(keys, writing, value):
         with pool.stream(keys, write=writing, window=rng.choice([None, 1, 2])) as pages:
@@ -180,13 +182,13 @@ def test_copies_through_the_host_cache_never_race_compute(make_pool, seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_random_use_on_a_gpu_agrees_with_a_dict(make_pool, seed):
     compute = Immediate(torch.device("cuda", 0))
-    compute.link = CudaLink(compute.device)
+    compute.copy_engine = CudaCopyEngine(compute.device)
     exercise(make_pool(seed), compute, seed)
 
 
 def test_only_dirty_pages_are_written_and_only_once(make_pool, compute):
     pool = make_pool()
-    pool.allocate(1, CPU, link=compute.link, frames=1)
+    pool.allocate(1, CPU, copy_engine=compute.copy_engine, frames=1)
     write(pool, (0, 0), 99)
     for key in 2 * KEYS[:10]:
         read(pool, key)
@@ -195,7 +197,7 @@ def test_only_dirty_pages_are_written_and_only_once(make_pool, compute):
 
 def test_the_host_cache_spares_the_disk(make_pool):
     pool = make_pool()
-    pool.allocate(1, CPU, link=FakeGpu(0), frames=COUNT)
+    pool.allocate(1, CPU, copy_engine=FakeGpu(0), frames=COUNT)
     for key in KEYS[:COUNT]:
         write(pool, key, 50 + key[1])
     assert [read(pool, key) for key in KEYS[:COUNT]] == [{50 + expert} for expert in range(COUNT)]
@@ -215,7 +217,7 @@ def test_statistics_tell_hits_from_misses_and_prefetches(make_pool):
 def test_a_failed_read_is_raised_harms_no_other_page_and_can_be_retried(make_pool, compute):
     broken = {3}
     pool = make_pool(broken=broken)
-    pool.allocate(2, CPU, link=compute.link, frames=3)
+    pool.allocate(2, CPU, copy_engine=compute.copy_engine, frames=3)
     write(pool, (0, 0), 99)
     pool.prefetch([(0, 3)])
     assert [read(pool, (1, expert)) for expert in range(3)] == [{10}, {11}, {12}]
@@ -231,7 +233,7 @@ def test_a_page_that_could_not_be_written_is_never_replaced_by_its_stale_copy(ma
         raise OSError(errno.ENOSPC, "No space left on device")
 
     pool = make_pool()
-    pool.allocate(1, CPU, link=compute.link, frames=1)
+    pool.allocate(1, CPU, copy_engine=compute.copy_engine, frames=1)
     write(pool, (0, 0), 99)
     monkeypatch.setattr(DataFile, "write", full)
     for key in [(0, 1), (0, 0)]:
@@ -244,7 +246,7 @@ def test_a_workdir_that_cannot_be_made_loses_no_page(make_pool, compute, monkeyp
         raise OSError(errno.EACCES, "Permission denied")
 
     pool = make_pool()
-    pool.allocate(1, CPU, link=compute.link, frames=1)
+    pool.allocate(1, CPU, copy_engine=compute.copy_engine, frames=1)
     write(pool, (0, 0), 99)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="Permission"):
         patch.setattr(DataFile, "scratch", refuse)
@@ -255,7 +257,7 @@ def test_a_workdir_that_cannot_be_made_loses_no_page(make_pool, compute, monkeyp
 def test_the_host_keeps_the_pages_that_the_slots_do_not(make_pool):
     """Page 0 is used twice as often as the others, and so never leaves its slot. They must share the frames."""
     pool = make_pool()
-    pool.allocate(2, CPU, link=FakeGpu(0), frames=3)
+    pool.allocate(2, CPU, copy_engine=FakeGpu(0), frames=3)
     for rounds in (30, 5):
         before = pool.counters.misses, dict.fromkeys(pool.host.table.slot_of)
         for expert in rounds * [1, 2, 3]:

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from pagemoe.pager.table import PageTable
+from pagemoe.pager.page_table import PageTable
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -22,9 +22,9 @@ def test_random_operations_agree_with_a_plain_model(seed):
                 held[slot] = key
         elif action == 2 and held:
             pins.append(rng.choice(sorted(held)))
-            table.pin(pins[-1])
+            table.ref(pins[-1])
         elif action == 3 and pins:
-            table.unpin(pins.pop(rng.randrange(len(pins))))
+            table.unref(pins.pop(rng.randrange(len(pins))))
         elif action == 4:
             table.drop(key)
             held = {slot: other for slot, other in held.items() if other != key}

@@ -6,7 +6,7 @@ from kernel_cases import CASES, case, exact_weights
 from quant_support import calls_to, decode, prefill_and_decode
 
 import pagemoe
-from pagemoe.decode.experts import TokenExperts
+from pagemoe.experts.executors.token import TokenExperts
 from pagemoe.kernels.matrix import Matrix
 from pagemoe.quant.formats import Int4, Int8
 from support import assert_same_bits, assert_within, poison_free_slots

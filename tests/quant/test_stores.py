@@ -24,8 +24,8 @@ from safetensors.torch import load_file, save_file
 from training_support import before_each_call, build, cli, flip_byte, logits_of, train
 
 import pagemoe
+from pagemoe.models.packing import pack
 from pagemoe.pager.errors import PagemoeError
-from pagemoe.quant.packing import pack
 from support import FAMILIES, assert_same_bits, assert_within, folder_bytes, load_stock, save_stock
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/store-v1"
@@ -76,7 +76,7 @@ def test_int4_takes_transposed_experts_with_biases(models, tmp_path):
 @pytest.mark.parametrize(("name", "bits"), [("packed", 32), ("int8", 8), ("int4", 5)])
 def test_each_expert_is_one_aligned_read(models, name, bits):
     model, places = pagemoe.build_paged(models(name), "cpu", resident=2), spans(models(name) / LAYER_1)
-    bank, expected = model.pager.banks[1], []
+    bank, expected = model.pager.layers[1], []
     for expert in range(EXPERTS):
         own = [span for key, span in places.items() if f".experts.{expert}." in key]
         start, stop = min(own)[0], max(own)[1]
@@ -159,7 +159,7 @@ def test_what_cannot_be_packed_is_refused_and_leaves_nothing(tiny, models, tmp_p
     assert "int8 trunk" in refusal(models("int8-trunk"))
     assert "needs --out" in cli("build", tiny, "--quant", "int8").refusal
     assert "already exists" in cli("build", tiny, "--out", tiny).refusal
-    monkeypatch.setattr("pagemoe.models.writing.free_disk", lambda folder: 1000)
+    monkeypatch.setattr("pagemoe.checkpoint.writing.free_disk", lambda folder: 1000)
     assert "of disk" in refusal(tiny)
     assert list(tmp_path.iterdir()) == [broken]
 

@@ -10,10 +10,10 @@ from remote_support import local_experts, wait_until
 
 from pagemoe.remote import requests
 from pagemoe.remote.connection import Connection, PendingCall
-from pagemoe.remote.hosting import host
-from pagemoe.remote.server import ExpertServer
 from pagemoe.remote.settings import Listening
 from pagemoe.remote.wire import RemoteError
+from pagemoe.tools.expert_server.hosting import host
+from pagemoe.tools.expert_server.server import ExpertServer
 from support import assert_same_bits, random_routing
 
 

@@ -12,11 +12,11 @@ from serving_support import drain, random_prompt, reply_of, stock_tokens, submit
 from training_support import LORA, build, cli, logits_of, micro_batches, text_file, train, train_words
 
 import pagemoe
-from pagemoe.decode.warmth import remember, warm_up
+from pagemoe.decode.warm_start import remember, warm_up
 from pagemoe.experts.module import experts_in
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.remote import fingerprint
-from pagemoe.remote.bank import RemoteBank
+from pagemoe.remote.layer import RemoteExpertLayer
 from pagemoe.serving.service import Service
 from support import assert_same_bits, load_stock, paged_gradients, resident_copy, save_stock, snapshot, token_batch
 
@@ -50,8 +50,10 @@ def changed_copy(folder, to, key="model.layers.1.mlp.experts.5.down_proj.weight"
 
 
 def test_a_model_split_over_two_servers_generates_the_same_also_when_one_is_killed(wide, wide_server, monkeypatch):
-    expected, fused, decode = generated(build(wide, None)), [], RemoteBank.decode
-    monkeypatch.setattr(RemoteBank, "decode", lambda bank, *rest: fused.append(bank.layer) or decode(bank, *rest))
+    expected, fused, decode = generated(build(wide, None)), [], RemoteExpertLayer.decode
+    monkeypatch.setattr(
+        RemoteExpertLayer, "decode", lambda bank, *rest: fused.append(bank.layer) or decode(bank, *rest)
+    )
     with Server(wide, "--layers", 2) as second:
         model = build(wide, None, remote=[wide_server.address, second.address])
         assert_same_bits(generated(model), expected)
@@ -84,7 +86,7 @@ def test_a_batch_of_replies_outlives_its_server(tiny, fragile):
         prompts = [random_prompt(4 + seed, seed) for seed in range(3)]
         jobs = [submit(service, prompt, 6) for prompt in prompts]
         for _ in range(3):
-            service.batcher.step()
+            service.scheduler.step()
         assert resident_layers(service.model) == {0}
         fragile.kill()
         drain(service)
@@ -121,7 +123,7 @@ def test_with_no_server_and_no_disk_the_error_names_both(tiny, steady, fragile, 
     folder = shutil.copytree(tiny, tmp_path / "model")
     model = build(folder, None, remote=[fragile.address])
     logits_of(model)
-    model.pager.banks[0].forward = lambda hidden, *_: hidden  # it would meet the disk first
+    model.pager.layers[0].forward = lambda hidden, *_: hidden  # it would meet the disk first
     fragile.kill()
     os.truncate(folder / "model.safetensors", 100)
     with pytest.raises(PagemoeError, match=f"layer 1: {fragile.address}: UNAVAILABLE.*the disk: .*model.safetensors"):

@@ -11,8 +11,8 @@ import pytest
 import torch
 from training_support import build, cli, metrics_of, text_file, train_words
 
-from pagemoe.report.charts import HEIGHT, LEFT, MOST_POINTS, SHADES, TOP, WIDTH, chart, heat_map
-from pagemoe.report.trace import Trace, replay
+from pagemoe.tools.report.charts import HEIGHT, LEFT, MOST_POINTS, SHADES, TOP, WIDTH, chart, heat_map
+from pagemoe.tools.report.trace import Trace, replay
 from support import load_stock
 
 MARKUP = "<img src=x onerror=alert(1)>&amp;\"'{{ 7*7 }}<script>"

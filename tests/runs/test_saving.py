@@ -189,7 +189,7 @@ def test_experts_top_never_writes_the_other_experts(tiny, tmp_path):
 
 def test_experts_top_spills_no_other_expert(tiny):
     model = build(tiny, resident=1)
-    for bank in model.pager.banks.values():
+    for bank in model.pager.layers.values():
         bank.chosen = frozenset({0, 1, 2, 3})
     train(model)
     for pool in (model.pager.weights, model.pager.state, model.pager.gradients.pool):

@@ -10,13 +10,14 @@ from serving_support import drain, random_prompt, reply_of, stock, stock_tokens,
 from training_support import cli, text_file, train_words
 
 import pagemoe
-from pagemoe.decode import fused
-from pagemoe.models import internals
+from pagemoe.checkpoint import internals
+from pagemoe.decode.cpu import runner as fused
 from pagemoe.pager.errors import PagemoeError, PlanError
-from pagemoe.serving import passes, prefixes
-from pagemoe.serving.batcher import Busy
-from pagemoe.serving.job import End
-from pagemoe.serving.passes import Passes, Segment
+from pagemoe.serving import model_runner as passes
+from pagemoe.serving import prefix_cache as prefixes
+from pagemoe.serving.model_runner import ModelRunner, Segment
+from pagemoe.serving.scheduler import Busy
+from pagemoe.serving.sequence import End
 from support import FAMILIES, assert_same_bits, assert_within, save_stock
 
 UNCUT = ("gpt_oss", "nemotron_h", "qwen3_next", "sliding")  # sliding windows and recurrent states
@@ -32,7 +33,7 @@ def family(request, tmp_path_factory):
 @pytest.mark.families
 def test_a_shared_pass_gives_each_sequence_its_stock_logits(family, open_service):
     _, folder = family
-    runner, texts = Passes(open_service(folder).model), [random_prompt(24, seed) for seed in range(3)]
+    runner, texts = ModelRunner(open_service(folder).model), [random_prompt(24, seed) for seed in range(3)]
     assert runner.shared
     with torch.inference_mode():
         expected = stock(folder)[0](torch.tensor(texts), use_cache=False).logits
@@ -50,10 +51,10 @@ def test_a_shared_pass_gives_each_sequence_its_stock_logits(family, open_service
 def test_jobs_join_leave_and_reuse_without_changing_their_replies(family, open_service):
     name, folder = family
     service, jobs = open_service(folder), []
-    service.batcher.limits = replace(service.batcher.limits, pass_tokens=12)
+    service.scheduler.limits = replace(service.scheduler.limits, pass_tokens=12)
     for seed, (length, count) in enumerate([(20, 6), (3, 9), (14, 2)]):
         jobs.append(submit(service, random_prompt(length, seed), count))
-        service.batcher.step()
+        service.scheduler.step()
     drain(service)
     first = jobs[0].tokens
     follow_ups = [[*first, 7, 8], [*first[:20], (first[20] + 1) % 256, 9], [*first[:10], (first[10] + 1) % 256]]
@@ -62,7 +63,7 @@ def test_jobs_join_leave_and_reuse_without_changing_their_replies(family, open_s
     for job in jobs:
         assert reply_of(job) == stock_tokens(folder, job.tokens[: job.prompt_length], job.generated)
     assert [job.reused for job in jobs[3:]] == [len(first) - 1, 20, 0 if name in UNCUT else 10]
-    assert service.batcher.totals["pass_sequences"] > 1.5 * service.batcher.totals["passes"]
+    assert service.scheduler.totals["pass_sequences"] > 1.5 * service.scheduler.totals["passes"]
 
 
 @pytest.mark.parametrize("reason", ["family", "rope"])
@@ -71,11 +72,11 @@ def test_sequences_that_cannot_share_a_pass_take_turns(reason, tmp_path, open_se
     options = {"family": "phimoe", "num_local_experts": 8} if reason == "family" else {"rope_parameters": rope}
     service = open_service(save_stock(tmp_path, **options))
     jobs = [submit(service, random_prompt(5 + seed, seed), 5) for seed in range(2)]
-    service.batcher.step()
+    service.scheduler.step()
     assert [job.generated for job in jobs] == [1, 1]
     drain(service)
     assert [reply_of(job) for job in jobs] == [stock_tokens(tmp_path, random_prompt(5 + s, s), 5) for s in range(2)]
-    assert service.batcher.totals["pass_sequences"] == service.batcher.totals["passes"]
+    assert service.scheduler.totals["pass_sequences"] == service.scheduler.totals["passes"]
 
 
 @pytest.mark.parametrize("kind", ["store", "run"])
@@ -98,7 +99,7 @@ def test_prompts_that_arrive_together_compute_a_long_shared_start_once(name, tmp
     service, start = open_service(save_stock(tmp_path, name), max_context=512), random_prompt(40, 0)
     prompts = [start, start, [*start, 1, 2], [*start[:20], *random_prompt(30, 1)]]
     jobs = [submit(service, prompt, 3) for prompt in prompts]
-    service.batcher.step()
+    service.scheduler.step()
     assert [job.generated for job in jobs] == ([1, 1, 1, 1] if name in UNCUT else [1, 0, 0, 1])
     drain(service)
     assert [job.reused for job in jobs] == ([0, 0, 0, 0] if name in UNCUT else [0, 39, 40, 0])
@@ -126,7 +127,7 @@ def test_only_passes_with_a_prompt_leave_the_fused_kernel(wide, open_service):
     with calls_to(type(service.model.model), "forward") as unfused:
         long = submit(service, random_prompt(6, 0), 14)
         for _ in range(4):
-            service.batcher.step()
+            service.scheduler.step()
         short = submit(service, [*long.tokens[:8], 1, 2], 4)
         drain(service)
     assert (len(unfused), short.reused) == (2, 8)
@@ -137,7 +138,7 @@ def test_only_passes_with_a_prompt_leave_the_fused_kernel(wide, open_service):
 @pytest.mark.parametrize("resident", [1, 5, "100%"])
 def test_a_fused_batch_gives_each_sequence_the_bits_that_it_gets_alone(resident, wide, open_service, monkeypatch):
     model = open_service(wide, dtype="bfloat16", resident=resident).model
-    runner, texts, steps = Passes(model), [random_prompt(20, seed) for seed in range(4)], 12
+    runner, texts, steps = ModelRunner(model), [random_prompt(20, seed) for seed in range(4)], 12
     monkeypatch.setattr(fused, "BATCH_SPARE_POSITIONS", 5)
 
     def decode(rows):
@@ -182,7 +183,7 @@ def test_penalties_and_biases_follow_openais_formula(tiny, open_service):
 
 def cache_bytes(service):
     """What the caches really hold on to."""
-    holders = [*service.batcher.jobs, *service.batcher._prefixes.kept]
+    holders = [*service.scheduler.jobs, *service.scheduler._prefixes.kept]
     layers = [layer for holder in holders if holder.cache is not None for layer in holder.cache.layers]
     storages = [tensor.untyped_storage() for layer in layers for tensor in (layer.keys, layer.values)]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
@@ -193,10 +194,10 @@ def test_a_full_cache_makes_jobs_wait_or_step_back_and_stays_in_the_plan(tiny, o
     planner = service.model.pager.planner
     plan, per_token = planner.plan, planner.trunk.cache_per_token
     jobs, peak = [submit(service, random_prompt(10, seed), 30, logit_bias={256: -100}) for seed in range(6)], 0
-    while service.batcher.jobs:
-        service.batcher.step()
+    while service.scheduler.jobs:
+        service.scheduler.step()
         peak = max(peak, cache_bytes(service))
-    assert 48 * per_token < peak <= 64 * per_token and service.batcher.totals["preemptions"]
+    assert 48 * per_token < peak <= 64 * per_token and service.scheduler.totals["preemptions"]
     planned = 64 + 48 + 4 * fused.BATCH_SPARE_POSITIONS
     assert planner.plan is plan and {row.label: row.device for row in plan.rows}["KV cache"] == planned * per_token
     for seed, job in enumerate(jobs):
@@ -206,15 +207,15 @@ def test_a_full_cache_makes_jobs_wait_or_step_back_and_stays_in_the_plan(tiny, o
 def test_a_recurrent_state_counts_against_the_cache(tmp_path, open_service):
     service = open_service(save_stock(tmp_path, "qwen3_next"))
     job = submit(service, [1, 2, 3], 4)
-    service.batcher.step()
+    service.scheduler.step()
     state, per_token = internals.recurrent_bytes(job.cache), service.model.pager.planner.trunk.cache_per_token
-    assert state > 4 * per_token and service.batcher.cache_tokens * per_token >= 2 * state  # the job, and its prompt
+    assert state > 4 * per_token and service.scheduler.cache_tokens * per_token >= 2 * state  # the job, and its prompt
 
 
 def test_a_cache_that_cannot_fit_is_refused_with_one_that_does(tiny, open_service):
     with pytest.raises(PlanError) as refusal:
         open_service(tiny, cache_tokens=10**6, device_memory="8MiB")
-    assert open_service(tiny, device_memory="8MiB", **refusal.value.fix).batcher.limits.cache_tokens == 128
+    assert open_service(tiny, device_memory="8MiB", **refusal.value.fix).scheduler.limits.cache_tokens == 128
     with pytest.raises(PagemoeError, match="cannot hold one --max-context"):
         open_service(tiny, cache_tokens=100)
 
@@ -241,7 +242,7 @@ def test_a_job_that_breaks_a_pass_fails_alone(name, tmp_path, open_service):
     model.embed_tokens.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     model.layers[1].register_forward_pre_hook(fail_late)
     good = [submit(service, random_prompt(6, seed), 8, logit_bias={259: -100}) for seed in range(2)]
-    service.batcher.step()
+    service.scheduler.step()
     bad, unlucky = submit(service, [1, 259, 2], 8), submit(service, [3, 4], 8)
     unlucky._sampler.choose = mock.Mock(side_effect=RuntimeError("no token"))
     drain(service)

@@ -7,13 +7,13 @@ import pytest
 import torch
 import transformers
 
-from pagemoe.models.byte_tokenizer import END_ID, byte_tokenizer
+from pagemoe.chat.calls import Call
+from pagemoe.chat.prompts import Prompts, TooLong
+from pagemoe.chat.replies import Reasoning, ReplyParser
+from pagemoe.checkpoint.byte_tokenizer import END_ID, byte_tokenizer
 from pagemoe.pager.errors import PagemoeError
-from pagemoe.serving.calls import Call
-from pagemoe.serving.job import Job
-from pagemoe.serving.prompts import Prompts, TooLong
-from pagemoe.serving.replies import Reasoning, ReplyParser
 from pagemoe.serving.sampler import Settings
+from pagemoe.serving.sequence import Job
 
 SCHEMA = {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]

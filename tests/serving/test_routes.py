@@ -12,10 +12,10 @@ from tokenizers import decoders
 from training_support import cli
 
 from pagemoe.pager.errors import PagemoeError
-from pagemoe.serving import app
-from pagemoe.serving.access import Access
+from pagemoe.serving.http import app
+from pagemoe.serving.http.access import Access
+from pagemoe.serving.http.server import Server
 from pagemoe.serving.sampler import Sampler
-from pagemoe.serving.server import Server
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("weather", "now")]
 CALLS = (

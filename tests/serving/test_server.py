@@ -16,7 +16,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from serving_support import COMMAND, environment, stock_text, user
 
-from pagemoe.serving.app import BODY_BYTES
+from pagemoe.serving.http.app import BODY_BYTES
 
 KEY, NAME, CONTEXT, BATCH, QUEUE = "sesame", "own/tiny", 60_000, 4, 2
 CHAT = {"model": NAME, "messages": user("Hello"), "max_tokens": 4}

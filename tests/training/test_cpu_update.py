@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 import pagemoe
-from pagemoe.pager.shelf import Shelf
+from pagemoe.kernels.rounding import Operand
+from pagemoe.pager.spill_file import SpillFile
 from pagemoe.pager.stats import Counters
 from pagemoe.training import cpu_update
 from pagemoe.training.adafactor import AdafactorRule
-from pagemoe.training.rounding import Operand
 from support import assert_same_bits
 
 pytestmark = pytest.mark.kernels
@@ -47,9 +47,9 @@ def test_it_is_torchs_adafactor_rounded_without_bias(monkeypatch):
 
 
 def test_neither_spilling_nor_threads_change_a_bit(tmp_path):
-    rule, shelf, found = AdafactorRule(), Shelf(lambda: tmp_path, Counters()), []
+    rule, spill_file, found = AdafactorRule(), SpillFile(lambda: tmp_path, Counters()), []
     group = SETTINGS | {"beta2_decay": -0.8}
-    for place, threads in ((lambda _, tensor: tensor, 1), (shelf.put, 2)):
+    for place, threads in ((lambda _, tensor: tensor, 1), (spill_file.put, 2)):
         tensors = {"weight": gradient(7), "grad": place("grad", gradient(8))}
         tensors |= {"row_var": place("rows", torch.zeros(SHAPE[0], 1)), "col_var": place("", torch.zeros(1, SHAPE[1]))}
         state = {name: Operand(rows, torch.float32, CPU, (name,)) for name, rows in tensors.items()}

@@ -5,11 +5,11 @@ import torch
 from training_support import LORA, optimizer_state
 
 import pagemoe
-from pagemoe.kernels import trial
-from pagemoe.memory.plan import Problem
-from pagemoe.memory.units import MIB
-from pagemoe.pager.link import CudaLink
+from pagemoe.kernels import selfcheck
+from pagemoe.memory.plan import MemoryPlanner
+from pagemoe.pager.copy_engine import CudaCopyEngine
 from pagemoe.pager.slots import allocate_slots
+from pagemoe.units import MIB
 from support import (
     EXPERTS,
     assert_same_bits,
@@ -71,15 +71,15 @@ def test_logits_and_gradients_match_stock(tmp_path, family):
 def test_every_tier_gives_the_bits_of_a_resident_model(wide, monkeypatch, method, optimizer, resident, tier):
     expected = outcome(trained(wide, method, optimizer=optimizer))
     if tier == "disk":
-        monkeypatch.setattr(Problem, "_traffic", lambda self, plan: -plan.together)
-        solve = Problem.solve
+        monkeypatch.setattr(MemoryPlanner, "_traffic", lambda self, plan: -plan.together)
+        solve = MemoryPlanner.solve
 
         def with_two_frames(problem):
             plan = solve(problem)
             plan.frames, plan.spill_trunk_state = dict.fromkeys(plan.frames, 2), True
             return plan
 
-        monkeypatch.setattr(Problem, "solve", with_two_frames)
+        monkeypatch.setattr(MemoryPlanner, "solve", with_two_frames)
     trainer = trained(wide, method, optimizer=optimizer, options={"resident": resident})
     assert_same_bits(outcome(trainer), expected)
     assert tier == "host" or trainer.model.pager.stats().bytes_written > 0
@@ -90,20 +90,22 @@ def test_every_tier_gives_the_bits_of_a_resident_model(wide, monkeypatch, method
 def test_delayed_streams_change_nothing(wide, monkeypatch, late, settings):
     expected, launch, copy = (
         outcome(trained(wide, **settings | {"offload_activations": False})),
-        trial.launch,
-        CudaLink.copy,
+        selfcheck.launch,
+        CudaCopyEngine.copy,
     )
 
     def late_launch(*arguments, **options):
         torch.cuda._sleep(SPIN_CYCLES)
         launch(*arguments, **options)
 
-    def late_copy(link, target, source, after):
-        with torch.cuda.stream(link._up if target.is_cuda else link._down):
+    def late_copy(copy_engine, target, source, after):
+        with torch.cuda.stream(copy_engine._up if target.is_cuda else copy_engine._down):
             torch.cuda._sleep(SPIN_CYCLES)
-        copy(link, target, source, after)
+        copy(copy_engine, target, source, after)
 
-    monkeypatch.setattr(*((trial, "launch", late_launch) if late == "compute" else (CudaLink, "copy", late_copy)))
+    monkeypatch.setattr(
+        *((selfcheck, "launch", late_launch) if late == "compute" else (CudaCopyEngine, "copy", late_copy))
+    )
     for resident in (3, EXPERTS + 1):
         assert_same_bits(outcome(trained(wide, options={"resident": resident}, **settings)), expected)
 

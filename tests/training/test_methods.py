@@ -43,7 +43,7 @@ def reference_for(folder, paged, method):
     for name, parameter in reference.named_parameters():
         stack = STACK.fullmatch(name)
         if method == "experts-top":
-            parameter.requires_grad_(not stack or int(stack[3]) in paged.pager.banks[int(stack[1])].chosen)
+            parameter.requires_grad_(not stack or int(stack[3]) in paged.pager.layers[int(stack[1])].chosen)
         elif method != "all":
             parameter.requires_grad_("lora" in name if method == "lora" else bool(stack) or ".mlp.gate." in name)
     return reference

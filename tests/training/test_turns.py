@@ -9,8 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from training_support import build, micro_batches, optimizer_state, train
 
+from pagemoe.experts import interleave
 from pagemoe.memory import plan as plans
-from pagemoe.training import turns
 from pagemoe.training.cost import DiskCost
 from support import EXPERTS, assert_same_bits, paged_gradients, save_stock, snapshot, token_batch
 
@@ -171,7 +171,7 @@ def test_autocast_reaches_every_micro_batch(tiny):
 
 @pytest.mark.parametrize("resident", [EXPERTS - 1, "100%"])
 def test_there_are_no_turns_where_they_would_save_nothing(tiny, monkeypatch, resident):
-    monkeypatch.setattr(turns, "Turns", None)
+    monkeypatch.setattr(interleave, "Turns", None)
     plan = train(build(tiny, resident=resident), 1, 3).model.pager.planner.plan
     assert plan.together == 1 and plan.workload.micro_batches == 3
 

@@ -1,0 +1,1 @@
+"""Opening, indexing and writing checkpoints, stores and runs, and every use of transformers' internals."""

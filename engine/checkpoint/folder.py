@@ -1,0 +1,187 @@
+"""A Hugging Face checkpoint folder, opened for reading in place."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from pagemoe.checkpoint import internals
+from pagemoe.checkpoint.packed_format import STORE_FILE, StoreRecord
+from pagemoe.pager.errors import PagemoeError
+from pagemoe.pager.reader import StoredTensor, TensorFile
+from pagemoe.quant.published import take_scheme
+
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+MAX_JSON_BYTES = 256 << 20
+_SMALL_FILES = (  # by name, because people keep their data beside a model too
+    *("*config.json", "*.index.json", STORE_FILE, "chat_template.*", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.json", "tekken.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
+)
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config_values = read_json(folder / "config.json")  # as opened: the folder may move during a run
+        self.config = make_config(self.config_values, str(folder / "config.json"))
+        self.format = take_scheme(self.config)  # of a published quantised checkpoint
+        self.store = _store_record(folder)
+        self.files = {name: TensorFile(folder / name) for name in _shard_names(folder)}
+        self.tensors: dict[str, StoredTensor] = {}
+        for file in self.files.values():
+            for name, tensor in file.tensors.items():
+                if name in self.tensors:
+                    raise PagemoeError(f"{name} is in both {self.tensors[name].file.path} and {file.file.path}")
+                self.tensors[name] = tensor
+
+    def generation_config(self) -> Any:
+        path = self.folder / "generation_config.json"
+        if not path.exists():
+            return None
+        values = read_json(path)
+        try:
+            with internals.quiet():
+                return transformers.GenerationConfig.from_dict(values)
+        except (ValueError, TypeError) as error:
+            raise PagemoeError(f"{path} is not a valid generation config: {error}") from error
+
+
+def find_folder(source: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """A local folder, or the download of a hub id."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return path.absolute()
+    if path.exists():
+        raise PagemoeError(f"{path} is a file; give the folder that holds config.json and the safetensors files")
+    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+        raise PagemoeError(
+            f"there is no folder {path}; give a checkpoint folder, a run folder or a hub id (owner/name)"
+        )
+    if path.parent.is_dir() and path.parent.name == "weights":
+        raise PagemoeError(f"there is no folder {path}")
+    return _download(source, revision)
+
+
+def _download(repository: str, revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    def fetch(patterns: list[str], *, offline: bool) -> Path:
+        options: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ["*/*"], "local_files_only": offline}
+        return Path(snapshot_download(repository, revision=revision, **options))
+
+    def complete(*, offline: bool) -> Path:
+        folder = fetch(list(_SMALL_FILES), offline=offline)
+        check_supported(read_config(folder / "config.json"))  # before gigabytes are fetched for nothing
+        names = _listed_shards(folder)
+        if not all((folder / name).exists() for name in names):
+            fetch(names, offline=offline)
+        _shard_names(folder)
+        return folder
+
+    try:
+        return complete(offline=True)
+    except (OSError, ValueError):  # not in the cache, or only in part
+        pass
+    try:
+        return complete(offline=False)
+    except PagemoeError:
+        raise
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        raise PagemoeError(
+            f"{repository} is not a local folder, and cannot be fetched from the hub: {cause}"
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"it is larger than {MAX_JSON_BYTES >> 20} MiB")
+        values = json.loads(path.read_bytes())  # given bytes, json detects a BOM and UTF-16
+    except OSError as error:
+        raise PagemoeError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise PagemoeError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(values, dict):
+        raise PagemoeError(f"{path} does not hold a JSON object")
+    return values
+
+
+def read_config(path: Path) -> Any:
+    return make_config(read_json(path), str(path))
+
+
+def make_config(values: dict[str, Any], origin: str) -> Any:
+    kind = values.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise PagemoeError(f"{origin} has model_type {kind!r}, which transformers {transformers.__version__} lacks")
+    try:
+        with internals.quiet():
+            return transformers.CONFIG_MAPPING[kind].from_dict(json.loads(json.dumps(values), object_hook=_floats))
+    except Exception as error:  # each config class validates in its own way
+        raise PagemoeError(f"{origin} is not a valid {kind} config: {error}") from error
+
+
+def _floats(values: dict[str, Any]) -> Any:
+    """transformers writes infinity as `{"__float__": "Infinity"}`."""
+    return float(values["__float__"]) if set(values) == {"__float__"} else values
+
+
+def check_supported(config: Any) -> None:
+    """Raise unless pagemoe can page this model. Any declared quantisation is taken out of `config`."""
+    take_scheme(config)
+    experts = internals.stock_experts(internals.build_skeleton(config, torch.float32))
+    if not experts:
+        raise PagemoeError(
+            f"{config.model_type} has no experts that pagemoe can page: it is a dense model, "
+            "or does not use transformers' experts interface"
+        )
+    count = max(len(module.down_proj) for module in experts.values())
+    top_k = vars(config.get_text_config()).get("num_experts_per_tok")
+    if isinstance(top_k, int) and top_k > count:
+        raise PagemoeError(f"num_experts_per_tok is {top_k}, but a layer has only {count} experts")
+
+
+def load_tokenizer(folder: Path) -> Any:
+    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise PagemoeError(f"{folder} has no tokenizer; copy tokenizer.json and tokenizer_config.json into it")
+    try:
+        with internals.quiet():
+            config = read_config(folder / "config.json")
+            return transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises bare Exception
+        raise PagemoeError(f"cannot load the tokenizer in {folder}: {error}") from error
+
+
+def small_files(folder: Path) -> list[Path]:
+    """The config, tokenizer and template files that travel with a model's weights."""
+    found = {path for pattern in _SMALL_FILES for path in folder.glob(pattern) if path.is_file()}
+    return sorted(path for path in found if not path.name.endswith((".index.json", STORE_FILE)))
+
+
+def _store_record(folder: Path) -> StoreRecord | None:
+    path = folder / STORE_FILE
+    return StoreRecord.parse(read_json(path), path) if path.exists() else None
+
+
+def _listed_shards(folder: Path) -> list[str]:
+    if store := _store_record(folder):
+        return store.files
+    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
+        return [SINGLE_FILE]
+    listed = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(listed, dict) or not all(isinstance(n, str) and Path(n).name == n for n in listed.values()):
+        raise PagemoeError(f"{folder / INDEX_FILE} needs a weight_map from tensor names to files in its folder")
+    return sorted(set(listed.values()))
+
+
+def _shard_names(folder: Path) -> list[str]:
+    names = _listed_shards(folder)
+    for name in names:
+        if not (folder / name).exists():
+            raise PagemoeError(f"{folder / name} is missing; pagemoe reads weights from safetensors files only")
+    return names

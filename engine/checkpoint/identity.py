@@ -1,0 +1,58 @@
+"""Telling whether a checkpoint is still the one that a run was trained from."""
+
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+from pagemoe.checkpoint.folder import Checkpoint
+from pagemoe.checkpoint.manifest import SourceRecord
+from pagemoe.pager.buffers import aligned_bytes
+from pagemoe.pager.errors import PagemoeError
+from pagemoe.pager.files import DataFile
+
+_CHUNK = 8 << 20
+
+
+def identify(checkpoint: Checkpoint, known: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The size, time and checksum of each weights file, and the checksum of the config's values.
+
+    Two fine-tunes of one model have the same headers and sizes, so only the whole content will do.
+    A file is not read again while its size and time are those in `known`.
+    """
+    config = json.dumps(checkpoint.config_values, sort_keys=True)
+    found: dict[str, Any] = {"config.json": {"checksum": f"{zlib.crc32(config.encode()):08x}"}}
+    for name, file in checkpoint.files.items():
+        stamp, before = {"size": file.file.size, "modified": file.file.modified}, (known or {}).get(name, {})
+        found[name] = before if stamp.items() <= before.items() else stamp | {"checksum": _checksum(file.file)}
+    return found
+
+
+def check_identity(checkpoint: Checkpoint, expected: dict[str, Any], known: dict[str, Any]) -> dict[str, Any]:
+    found = identify(checkpoint, known)
+    for name in sorted(found.keys() | expected.keys()):
+        if found.get(name, {}).get("checksum") != expected.get(name, {}).get("checksum"):
+            raise PagemoeError(
+                f"{checkpoint.folder / name} has changed since the run was trained from it; restore it, "
+                "or point to an unchanged copy with `pagemoe verify RUN --source FOLDER`"
+            )
+    return found
+
+
+def source_record(run: Path, checkpoint: Checkpoint, hub_id: str | None, files: dict[str, Any]) -> SourceRecord:
+    path = checkpoint.folder.resolve()
+    try:
+        relative = os.path.relpath(path, run.resolve())
+    except ValueError:  # on another Windows drive
+        relative = str(path)
+    return SourceRecord(path=str(path), relative_path=relative, hub_id=hub_id, files=files)
+
+
+def _checksum(file: DataFile) -> str:
+    buffer, crc = aligned_bytes(_CHUNK), 0
+    for offset in range(0, file.size, _CHUNK):
+        chunk = buffer[: min(_CHUNK, file.size - offset)]
+        file.read_into(chunk, offset)
+        crc = zlib.crc32(chunk.data, crc)
+    return f"{crc:08x}"

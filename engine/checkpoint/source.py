@@ -1,0 +1,44 @@
+"""What a `SOURCE` names: a checkpoint, or a run and the checkpoint under it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pagemoe.checkpoint.folder import Checkpoint, find_folder
+from pagemoe.checkpoint.identity import check_identity
+from pagemoe.checkpoint.manifest import SourceRecord, is_run
+from pagemoe.checkpoint.run import Run
+from pagemoe.pager.errors import PagemoeError
+
+
+@dataclass(frozen=True)
+class Source:
+    checkpoint: Checkpoint
+    hub_id: str | None = None
+    run: Run | None = None
+    identity: dict[str, Any] | None = None
+
+
+def open_source(source: str | os.PathLike[str]) -> Source:
+    folder = find_folder(source)
+    if not is_run(folder):
+        return Source(Checkpoint(folder), None if Path(source).expanduser().is_dir() else str(source))
+    run = Run(folder)
+    record = run.manifest.source
+    if record is None:
+        raise PagemoeError(f"{folder} was saved from a module of your own; open it with Trainer.load")
+    checkpoint = Checkpoint(find_original(folder, record))
+    return Source(checkpoint, record.hub_id, run, check_identity(checkpoint, record.files, record.files))
+
+
+def find_original(run: Path, record: SourceRecord) -> Path:
+    """Where the source was; else where it is if it moved together with the run; else the hub."""
+    for folder in (Path(record.path), run / record.relative_path):
+        if (folder / "config.json").exists():
+            return folder.resolve()
+    if record.hub_id is not None:
+        return find_folder(record.hub_id, revision=Path(record.path).name)
+    raise PagemoeError(
+        f"the run's source is no longer at {record.path}; point to it with `pagemoe verify {run} --source NEW_FOLDER`"
+    )

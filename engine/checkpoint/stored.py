@@ -1,0 +1,151 @@
+"""A plain, quantised or packed checkpoint as the loader sees it: layers of pages, and the trunk's tensors."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from pagemoe.checkpoint import internals
+from pagemoe.checkpoint.expert_layout import LayerLayout, decoder_layer_of, locate_experts
+from pagemoe.checkpoint.folder import Checkpoint
+from pagemoe.checkpoint.packed_format import FILLER, STORE_FILE, StoreRecord
+from pagemoe.experts.maths import BIAS
+from pagemoe.pager.disk_tier import Layer
+from pagemoe.pager.errors import PagemoeError
+from pagemoe.pager.header import Spec
+from pagemoe.pager.layout import PageLayout
+from pagemoe.pager.origins import Assembly, Origin, SpilledPage, StoredPage
+from pagemoe.pager.reader import StoredTensor
+from pagemoe.quant.formats import SCALES, Format, Int8, Mxfp4
+from pagemoe.quant.published import Quantised, dense_view
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    name: str  # of the experts module
+    index: int  # of its decoder layer
+    pages: Layer
+    format: Format | None
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    layers: list[StoredLayer]
+    trunk: dict[str, Any]  # each is read by indexing with `...`
+
+
+def page_specs(dense: Mapping[str, Spec], format: Format | None, transposed: bool) -> dict[str, Spec]:
+    """A page's tensors once its matrices are in `format`."""
+    specs = {}
+    for name, spec in dense.items():
+        if format is None or name.endswith(BIAS):
+            specs[name] = spec
+        else:
+            specs[name], specs[name + SCALES] = format.specs(*spec.shape[:: -1 if transposed else 1])
+    return specs
+
+
+def open_stored(skeleton: Any, checkpoint: Checkpoint, *, in_phase: bool) -> StoredModel:
+    """`in_phase` lays pages out for reading straight into a slot. Only a CPU multiplies well from any address."""
+    if checkpoint.store is not None:
+        return _open_packed(skeleton, checkpoint.store, dict(checkpoint.tensors))
+    view: dict[str, Any] = dense_view(checkpoint.tensors, checkpoint.format)
+    layers, paged = [], set()
+    for layout in locate_experts(skeleton, view):
+        paged |= layout.stored_keys()
+        transposed = skeleton.get_submodule(layout.name).is_transposed
+        format = _format_of(layout, view, transposed)
+        origin: Callable[[int], StoredPage] = partial(_quantised_page if format else LayerLayout.origin, layout, view)
+        offsets = {name: assembly.parts[0].offset for name, assembly in origin(0).tensors.items()} if in_phase else None
+        page = PageLayout(page_specs(layout.page.specs, format, transposed), offsets)
+        layers.append(StoredLayer(layout.name, layout.index, Layer(page, layout.count, origin), format))
+    return StoredModel(layers, {key: tensor for key, tensor in view.items() if key not in paged})
+
+
+def _format_of(layout: LayerLayout, view: Mapping[str, Any], transposed: bool) -> Format | None:
+    matrices = [parameter for name, parameter in layout.parameters.items() if not name.endswith(BIAS)]
+    stored = {key: view[key] for parameter in matrices for keys in parameter.route.parts for key in keys}
+    format = next((tensor.format for tensor in stored.values() if isinstance(tensor, Quantised)), None)
+    if format is None:
+        return None
+    for key, tensor in stored.items():
+        if not isinstance(tensor, Quantised):
+            raise PagemoeError(f"{key} is not quantised, but other experts of its layer are")
+    if transposed != isinstance(format, Mxfp4) or any(parameter.conversions for parameter in matrices):
+        raise PagemoeError(f"{layout.name} is {format.name} in a layout that pagemoe does not support")
+    for first in (parameter.route.parts[0][0] for parameter in matrices if len(parameter.route.parts) > 1):
+        if view[first].data.shape[-2] % format.block[0]:
+            raise PagemoeError(f"{first} does not fill whole {format.name} blocks, which is not supported")
+    return format
+
+
+def _quantised_page(layout: LayerLayout, view: Mapping[str, Any], expert: int) -> StoredPage:
+    tensors = {}
+    for name, parameter in layout.parameters.items():
+        if name.endswith(BIAS):
+            tensors[name] = parameter.assembly(view, expert)
+            continue
+        keys = [keys[expert if parameter.route.per_expert else 0] for keys in parameter.route.parts]
+        tensors[name] = parameter.assembly({key: view[key].data for key in keys}, expert)
+        tensors[name + SCALES] = parameter.assembly({key: view[key].scales for key in keys}, expert)
+    return StoredPage(tensors)
+
+
+def _open_packed(skeleton: Any, record: StoreRecord, tensors: dict[str, Any]) -> StoredModel:
+    layers = []
+    for name, module in internals.stock_experts(skeleton).items():
+        dense = {key: Spec(tuple(p.shape[1:]), p.dtype) for key, p in module.named_parameters(recurse=False)}
+        format, count = record.formats.get(name), len(module.down_proj)
+        page = PageLayout(page_specs(dense, format, module.is_transposed))
+        origins = [_packed_page(tensors, f"{name}.{expert}.", page) for expert in range(count)]
+        layers.append(StoredLayer(name, decoder_layer_of(name), Layer(page, count, origins.__getitem__), format))
+    trunk = {key: tensor for key, tensor in tensors.items() if not key.endswith(f".{FILLER}")}
+    _blank_int8_weights(skeleton, record, trunk)
+    return StoredModel(layers, trunk)
+
+
+def _blank_int8_weights(skeleton: Any, record: StoreRecord, trunk: dict[str, Any]) -> None:
+    """transformers loads stand-ins, until `convert_modules` reads the real ones."""
+    weights, done = dict(skeleton.named_parameters(remove_duplicate=False)), set()
+    for key in (f"{name}.weight" for name in record.int8_modules):
+        if key not in weights or weights[key].dim() != 2:
+            raise PagemoeError(f"{STORE_FILE} says that {key} is int8, but the model has no such matrix")
+        if (weight := weights[key]) not in done:  # a tied weight is stored once
+            data, scales = Int8().specs(*weight.shape)
+            _take(trunk, key, data)
+            _take(trunk, key + SCALES, scales)
+            trunk[key] = blank(data.shape, weight.dtype)
+            done.add(weight)
+
+
+def blank(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """A tensor that takes no memory."""
+    return torch.zeros((), dtype=dtype).expand(shape)
+
+
+def _packed_page(tensors: dict[str, StoredTensor], prefix: str, layout: PageLayout) -> Origin:
+    """One read if the file holds the slot's very image, which it does unless the dtype was changed."""
+    parts = {name: _take(tensors, prefix + name, spec) for name, spec in layout.specs.items()}
+    first = next(iter(parts.values()))
+    is_image = all(
+        (part.file, part.dtype, part.offset - first.offset)
+        == (first.file, layout.specs[name].dtype, layout.offsets[name])
+        for name, part in parts.items()
+    )
+    if is_image and first.offset + layout.nbytes <= first.file.size:
+        return SpilledPage(first.file, first.offset, layout)
+    return StoredPage({name: Assembly((part,)) for name, part in parts.items()})
+
+
+def _take(tensors: dict[str, StoredTensor], key: str, wanted: Spec) -> StoredTensor:
+    if key not in tensors:
+        raise PagemoeError(f"the store is missing the tensor {key}")
+    found = tensors.pop(key)
+    convertible = all(dtype.is_floating_point and dtype.itemsize > 1 for dtype in (found.dtype, wanted.dtype))
+    if found.shape != wanted.shape or not (convertible or found.dtype == wanted.dtype):
+        raise PagemoeError(
+            f"{key} is {found.dtype} {list(found.shape)}, but {wanted.dtype} {list(wanted.shape)} is needed"
+        )
+    return found

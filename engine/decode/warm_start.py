@@ -1,0 +1,84 @@
+"""Starting warm: each model's hot experts are remembered in the user's cache folder."""
+
+import contextlib
+import hashlib
+import json
+import os
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pagemoe.checkpoint.folder import Checkpoint, read_json
+from pagemoe.checkpoint.writing import Progress
+from pagemoe.experts.pager import ExpertPager
+from pagemoe.memory.machine import cache_folder
+from pagemoe.pager.errors import PagemoeError
+from pagemoe.pager.layout import Key
+from pagemoe.pager.page_table import HALF_LIFE_TOKENS
+
+_VERSION = 1
+_MEMORY_TOKENS = 4096  # earlier use counts for at most this many tokens, so that the record follows new work
+
+
+def record_path(checkpoint: Checkpoint) -> Path:
+    name = repr((str(checkpoint.folder.resolve()), [file.header_checksum for file in checkpoint.files.values()]))
+    return cache_folder() / "hot" / f"{hashlib.sha256(os.fsencode(name)).hexdigest()[:24]}.json"
+
+
+def recall(checkpoint: Checkpoint, pager: ExpertPager) -> dict[int, np.ndarray]:
+    """How often each expert was used. The record is only a hint, so one that is missing or damaged is ignored."""
+    try:
+        record = read_json(record_path(checkpoint))
+        uses = {layer: np.array(record["uses"][str(layer)], np.float64) for layer in pager.layers}
+    except (PagemoeError, KeyError, TypeError, ValueError, OverflowError):
+        return {}
+    sound = all(u.shape == (pager.layers[i].count,) and u.min() >= 0 and 0 < u.sum() < np.inf for i, u in uses.items())
+    return uses if sound and record.get("version") == _VERSION else {}
+
+
+def recall_local(checkpoint: Checkpoint, pager: ExpertPager) -> dict[int, np.ndarray]:
+    return {layer: uses for layer, uses in recall(checkpoint, pager).items() if layer not in pager.elsewhere}
+
+
+def remember(checkpoint: Checkpoint, pager: ExpertPager) -> None:
+    earlier, most, uses = recall(checkpoint, pager), _MEMORY_TOKENS * pager.planner.trunk.top_k, {}
+    for layer, bank in pager.layers.items():
+        kept = earlier[layer] * min(1.0, most / earlier[layer].sum()) if earlier else 0.0
+        uses[layer] = np.round(kept + np.array(bank.uses), 1).tolist()
+    path = record_path(checkpoint)
+    draft = path.with_suffix(f".{os.getpid()}")
+    with contextlib.suppress(OSError):  # a read-only or full cache costs only the warm start
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_text(json.dumps({"version": _VERSION, "uses": uses}), encoding="utf-8")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def hottest(uses: dict[int, np.ndarray], count: int) -> dict[Key, float]:
+    """Up to `count` of the most used experts, with each one's share of all uses."""
+    shares = {(i, e): n / (u.sum() * len(uses)) for i, u in uses.items() for e, n in enumerate(u.tolist()) if n}
+    return dict(sorted(shares.items(), key=lambda item: -item[1])[:count])
+
+
+def warm_up(model: Any, progress: Progress | None = None) -> None:
+    """Fill a pool that has not been used yet: with every expert if all fit, and else with the remembered ones."""
+    pager: ExpertPager = model.pager
+    with pager.in_use():
+        if pager.weights.counters.peak_resident or not pager.prefetch:
+            return
+        if pager.holds_everything:
+            keys = [key for bank in pager.local_layers() for key in bank.keys(bank.held)]
+        else:
+            uses = recall_local(model.provenance.checkpoint, pager)
+            hot = (key for key in hottest(uses, sum(map(len, uses.values()))) if key[1] in pager.layers[key[0]].held)
+            keys = sorted(islice(hot, len(pager.weights.slots)))
+            for layer, counts in uses.items():
+                loads = counts * (pager.planner.trunk.top_k * HALF_LIFE_TOKENS / counts.sum())
+                pager.weights.visit(layer, loads.tolist(), HALF_LIFE_TOKENS)
+        for done in pager.weights.preload(keys):
+            if progress:
+                progress(done, len(keys))

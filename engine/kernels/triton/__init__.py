@@ -1,0 +1,1 @@
+"""Kernels for a GPU. Importing any of them imports Triton."""

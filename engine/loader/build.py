@@ -1,0 +1,262 @@
+"""`build_paged`: a transformers model with its experts left on disk."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from pagemoe.checkpoint import internals
+from pagemoe.checkpoint.folder import Checkpoint, check_supported
+from pagemoe.checkpoint.source import Source, open_source
+from pagemoe.checkpoint.stored import blank, open_stored
+from pagemoe.decode.cpu.linear import speed_up_linears
+from pagemoe.decode.cpu.runner import FusedDecoding
+from pagemoe.decode.graphs.runner import GraphDecoding
+from pagemoe.experts.module import experts_in
+from pagemoe.experts.pager import ExpertPager
+from pagemoe.loader.model import Provenance, paged_class
+from pagemoe.memory.machine import resolve_device
+from pagemoe.memory.needs import DEFAULT_CONTEXT, Budget, StateSpecs, Training, Trunk, Workload
+from pagemoe.memory.plan import WINDOW, Alternatives, halvings
+from pagemoe.models.int8_trunk import convert_modules
+from pagemoe.models.layer import ModelExperts, RoutePredictor, norm_before, router_beside
+from pagemoe.models.lora import adapt_attention, adapter_pages, is_adapter
+from pagemoe.models.restore import restore_model
+from pagemoe.models.sizing import measure_trunk
+from pagemoe.options import DISPATCHES, DTYPES, METHODS, LoraConfig, check_choice, check_count, check_type
+from pagemoe.pager.errors import PagemoeError
+from pagemoe.pager.header import Spec
+from pagemoe.remote.layer import Servers
+from pagemoe.units import parse_size
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def build_paged(
+    source: str | os.PathLike[str],
+    device: str | torch.device = "auto",
+    *,
+    resident: int | str | None = None,
+    device_memory: int | str | None = None,
+    host_memory: int | str | None = None,
+    max_context: int | None = None,
+    dtype: str | torch.dtype = "auto",
+    dispatch: str = "grouped",
+    trainable: str | None = "all",
+    lora: LoraConfig | None = None,
+    workdir: str | os.PathLike[str] | None = None,
+    remote: Iterable[str] = (),
+) -> Any:
+    """Load a hub id, a checkpoint folder or a run folder. docs/api.md describes the arguments."""
+    return ModelLoader(
+        source,
+        device,
+        resident=resident,
+        device_memory=device_memory,
+        host_memory=host_memory,
+        max_context=max_context,
+        dtype=dtype,
+        dispatch=dispatch,
+        trainable=trainable,
+        lora=lora,
+        workdir=workdir,
+        remote=remote,
+    ).build()
+
+
+def build_for_one_pass(source: str | os.PathLike[str], **options: Any) -> Any:
+    """A model to be copied out. Each expert is read once, so only a budget that was asked for is filled."""
+    if not any(options.get(name) for name in ("resident", "device_memory", "host_memory")):
+        options["resident"] = WINDOW
+    options["remote"] = ()
+    return ModelLoader(source, trainable=None, **options).build(Workload())
+
+
+class ModelLoader:
+    """A model that has been checked and measured, but not yet loaded."""
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        device: str | torch.device = "auto",
+        *,
+        resident: int | str | None = None,
+        device_memory: int | str | None = None,
+        host_memory: int | str | None = None,
+        max_context: int | None = None,
+        dtype: str | torch.dtype = "auto",
+        dispatch: str = "grouped",
+        trainable: str | None = "all",
+        lora: LoraConfig | None = None,
+        workdir: str | os.PathLike[str] | None = None,
+        remote: Iterable[str] = (),
+    ) -> None:
+        check_choice("dispatch", dispatch, DISPATCHES)
+        check_choice("trainable", trainable, (*METHODS, None))
+        if max_context is not None:
+            check_count("max_context", max_context)
+        budget = Budget(
+            resident=resident,
+            device_memory=parse_size("device_memory", device_memory),
+            host_memory=parse_size("host_memory", host_memory),
+        )
+        self.device, self.trainable = resolve_device(device), trainable
+        self.source = open_source(source)
+        self.checkpoint = self.source.checkpoint
+        check_supported(self.checkpoint.config)
+        self.dtype = _choose_dtype(dtype, self.source)
+        self.lora = _choose_lora(lora, trainable, self.source)
+        self.skeleton = internals.build_skeleton(self.checkpoint.config, self.dtype)
+        self._stored = open_stored(self.skeleton, self.checkpoint, in_phase=self.device.type == "cpu")
+        self.layers = self._stored.layers
+        self._int8_modules = self.checkpoint.store.int8_modules if self.checkpoint.store else []
+        internals.strip_experts(self.skeleton)
+        self._choose_trainable(self.skeleton)
+        self._servers = Servers(remote or ())
+        self.pager = self._new_pager(budget, workdir, dispatch)
+        self.pager.planner.trunk = self._measure_trunk()
+        self.pager.planner.max_context = max_context
+
+    def _plan_for_context(self) -> None:
+        longest = getattr(self.skeleton.config, "max_position_embeddings", None) or DEFAULT_CONTEXT
+        context = self.pager.planner.max_context or min(longest, DEFAULT_CONTEXT)
+        shorter = [({"max_context": n}, Workload(tokens=n, context=n)) for n in halvings(context, least=256)]
+        self.pager.planner.adopt(Workload(tokens=context, context=context), shorter)
+
+    def training_workload(self, tokens: int, state: StateSpecs, step_in_backward: bool) -> Workload:
+        self.pager.check_trainable(experts=True)
+        training = Training(trunk=_trainable_specs(self.skeleton), state=state, step_in_backward=step_in_backward)
+        return Workload(tokens=tokens, training=training)
+
+    def build(self, workload: Workload | None = None, alternatives: Alternatives = ()) -> Any:
+        """Load the model, planned for `workload`. A plan that cannot fit is refused before anything is read."""
+        if workload is None:
+            self._plan_for_context()
+        else:
+            self.pager.planner.adopt(workload, alternatives)
+        model = self._load_trunk()
+        self._choose_trainable(model)
+        self._attach_experts(model)
+        speed_up_linears(model)
+        model.__class__ = paged_class(type(model))
+        model.pager, model.name_or_path = self.pager, str(self.checkpoint.folder)
+        model.fused_decoding, model.graph_decoding = FusedDecoding(), GraphDecoding()
+        self.pager.on_close.append(model.graph_decoding.close)
+        model.config.name_or_path = model.name_or_path
+        model.generation_config = self.checkpoint.generation_config() or model.generation_config
+        model.provenance = Provenance(
+            checkpoint=self.checkpoint,
+            hub_id=self.source.hub_id,
+            dtype=self.dtype,
+            lora=self.lora,
+            identity=self.source.identity,
+            from_run=self.source.run is not None,
+            pristine={
+                n: t._version for n, t in (*model.named_parameters(), *model.named_buffers()) if not is_adapter(n)
+            },
+        )
+        model.gradient_checkpointing_enable()
+        self.pager.guard.parameters.append(model.parameters)
+        self.pager.planner.default_training = lambda: Training(trunk=_trainable_specs(model))
+        if self.source.run is not None:
+            restore_model(self.source.run, model)
+        self._servers.check_weights(self.source)
+        return model.eval()
+
+    def check_trunk(self) -> None:
+        """Raise what loading the trunk would, without reading it or taking its memory."""
+        blanks = {key: blank(t.shape, self.dtype) for key, t in self._stored.trunk.items()}
+        _check_report(self.checkpoint, internals.load_trunk(self.skeleton, blanks, self.dtype)[1])
+
+    def _new_pager(self, budget: Budget, workdir: str | os.PathLike[str] | None, dispatch: str) -> ExpertPager:
+        pager = ExpertPager(budget, self.device, workdir)
+        pager.trained = pager.adapters if self.trainable == "lora" else pager.weights
+        pager.frozen = self.trainable is None
+        pager.inference_only = bool(self._int8_modules)
+        for layer in self.layers:
+            stock, scale = self.skeleton.get_submodule(layer.name), self.lora.scale if self.lora else 0.0
+            maths = internals.maths_of(stock, scale, layer.format)
+            adapters = adapter_pages(layer.index, layer.pages, maths, self.lora) if self.lora else None
+            pager.add(layer.index, layer.pages, maths, dispatch, adapters, self._servers.kind_of(layer.index))
+        self._servers.attach(pager)
+        return pager
+
+    def _measure_trunk(self) -> Trunk:
+        trunk, stored = measure_trunk(self.skeleton, self.layers), self.checkpoint.tensors
+        int8 = sum(stored[key].nbytes for name in self._int8_modules if (key := f"{name}.weight") in stored)
+        return replace(trunk, nbytes=trunk.nbytes - int8 * (self.dtype.itemsize - 1))
+
+    def _load_trunk(self) -> Any:
+        # Weights made in inference mode could never be trained, and have no version counters.
+        with torch.inference_mode(False):
+            model, report = internals.load_trunk(self.skeleton, self._stored.trunk, self.dtype)
+            _check_report(self.checkpoint, report)
+            convert_modules(model, self._int8_modules, lambda key: self.checkpoint.tensors[key][...])
+            return model.to(self.device)
+
+    def _choose_trainable(self, model: Any) -> None:
+        if self.lora is not None:
+            adapt_attention(model, self.lora)
+        routers = (router_beside(model, layer.name) for layer in self.layers)
+        routing = {id(parameter) for router in routers if router for parameter in router.parameters()}
+        for name, parameter in model.named_parameters():
+            chosen = {"all": not is_adapter(name), "experts": id(parameter) in routing, "lora": is_adapter(name)}
+            parameter.requires_grad_(parameter.is_floating_point() and chosen.get(self.trainable or "", False))
+
+    def _attach_experts(self, model: Any) -> None:
+        like = torch.empty(0, dtype=self.dtype, device=self.device)
+        for layer in self.layers:
+            experts = ModelExperts(self.pager.layers[layer.index], model.get_submodule(layer.name), like)
+            model.set_submodule(layer.name, experts)
+            if router := router_beside(model, layer.name):
+                experts.watch_router(router)
+        for experts_module in experts_in(model):
+            experts_module.anchor.requires_grad_(self.trainable is not None)
+        for layer, following in pairwise(self.layers):
+            norm, next_norm = norm_before(model, layer.name), norm_before(model, following.name)
+            if norm and next_norm and (router := router_beside(model, following.name)):
+                bank = self.pager.layers[following.index]
+                self.pager.layers[layer.index].guess_next = RoutePredictor(norm, next_norm, router, bank)
+
+
+def _trainable_specs(model: Any) -> tuple[Spec, ...]:
+    return tuple(Spec.of(parameter) for parameter in model.parameters() if parameter.requires_grad)
+
+
+def _choose_dtype(dtype: str | torch.dtype, source: Source) -> torch.dtype:
+    if dtype == "auto":
+        if source.run is not None and source.run.manifest.dtype:
+            return getattr(torch, source.run.manifest.dtype)
+        stored = (tensor.dtype for tensor in source.checkpoint.tensors.values())
+        return next((d for d in (source.checkpoint.config.dtype, *stored) if d in _FLOATS), torch.float32)
+    chosen = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if chosen not in _FLOATS:
+        raise PagemoeError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    return chosen
+
+
+def _choose_lora(lora: LoraConfig | None, trainable: str | None, source: Source) -> LoraConfig | None:
+    if lora is not None:
+        check_type("lora", lora, LoraConfig)
+    saved = source.run.manifest.lora if source.run else None
+    if saved is not None:
+        if lora is not None and (lora.rank, lora.alpha) != (saved.rank, saved.alpha):
+            raise PagemoeError(f"this run's adapters have rank {saved.rank} and alpha {saved.alpha:g}; keep those")
+        return saved
+    if lora is not None and trainable != "lora":
+        raise PagemoeError('a LoRA configuration needs trainable="lora"')
+    return lora or (LoraConfig() if trainable == "lora" else None)
+
+
+def _check_report(checkpoint: Checkpoint, report: dict[str, Any]) -> None:
+    for name, stored, wanted in sorted(report["mismatched_keys"]):
+        raise PagemoeError(
+            f"{name} in {checkpoint.folder} has shape {list(stored)}, but the model needs {list(wanted)}"
+        )
+    for kind, fault in (("missing_keys", "is missing the tensor"), ("unexpected_keys", "has the unknown tensor")):
+        if names := sorted(report[kind]):
+            more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
+            raise PagemoeError(f"{checkpoint.folder} {fault} {names[0]}{more}")

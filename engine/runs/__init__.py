@@ -1,1 +1,0 @@
-"""Run folders: what training changed, saved atomically."""

@@ -1,0 +1,67 @@
+"""The page of `generate --report`."""
+
+from pathlib import Path
+
+import numpy as np
+
+from pagemoe.serving.generation import Generation
+from pagemoe.tools.report.charts import Chart, HeatMap, averaged, chart, heat_map, percent, plain, use_map
+from pagemoe.tools.report.page import write_page
+from pagemoe.tools.report.trace import Trace, replay
+from pagemoe.units import format_size
+
+_MOST_COLUMNS = 128
+_MOST_REPLAYED = 512  # passes, which bounds the time that a report takes
+_SHARES = (1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
+
+
+def write_generation_report(path: Path, trace: Trace, generation: Generation, *, source: str, prompt: str) -> None:
+    stats, (misses, residents) = trace.pager.stats(), trace.misses_and_residents()
+    facts = {
+        "tokens": f"{generation.prompt_tokens} + {len(generation.token_ids)}",
+        "prefill": f"{generation.prefill_tok_s:.1f} tok/s",
+        "decode": f"{generation.decode_tok_s:.1f} tok/s" if generation.decode_tok_s else "one token",
+        "slots": f"{stats.slots} for {trace.pager.experts} experts",
+        "hits": percent(stats.hit_rate),
+        "read": format_size(stats.bytes_read),
+        "stalled": f"{stats.stall_seconds:.1f} s",
+    }
+    needed = np.array([sum(len(visit.experts) for visit in visits) for visits in trace.passes])
+    hits = {"hits": (np.arange(len(needed)), 1 - misses / needed)}
+    columns = averaged(residents, _MOST_COLUMNS)
+    figures: list[Chart | HeatMap] = [
+        _what_memory_buys(trace, stats.slots),
+        chart("Hits over time", "Token 0 is the prompt.", hits, x_name="token", y_label=percent),
+        use_map(_uses(trace)),
+        heat_map(
+            "Residency over time",
+            "How many of each layer's experts were in a slot after each token.",
+            dict(zip(trace.counts, columns.T.tolist(), strict=True)),
+            x_name="token",
+            x_step=len(residents) / len(columns),
+            label=lambda count: f"{plain(count)} experts",
+        ),
+    ]
+    texts = {"Prompt": prompt, "Reply": generation.text}
+    write_page(path, title=f"Generating with {source}", facts=facts, figures=figures, texts=texts)
+
+
+def _uses(trace: Trace) -> dict[int, list[float]]:
+    uses = {layer: np.zeros(count) for layer, count in trace.counts.items()}
+    for visits in trace.passes:
+        for visit in visits:
+            uses[visit.layer][visit.experts] += visit.loads
+    return {layer: row.tolist() for layer, row in uses.items()}
+
+
+def _what_memory_buys(trace: Trace, slots: int) -> Chart:
+    visits = [visit for each in trace.passes[:_MOST_REPLAYED] for visit in each]
+    prompt = len(trace.passes[0]) if len(trace.passes) > 1 else 0
+    uses = sum(len(visit.experts) for visit in visits[prompt:])
+    sizes = sorted({slots, *(max(1, round(share * trace.pager.experts)) for share in _SHARES)})
+    rates = [sum(replay(visits, trace.counts, size, trace.warm)[prompt:]) / uses for size in sizes]
+    note = (
+        f"The reply's hit rate, replayed without prefetch. A slot takes {format_size(trace.pager.weights.slot_bytes)}."
+    )
+    series = {"other slot counts": (sizes, rates), "this slot count": ([slots], [rates[sizes.index(slots)]])}
+    return chart("What more memory buys", note, series, x_name="slots", y_label=percent)

@@ -1,0 +1,85 @@
+"""The disk tier: a copy-on-write store over files that are never written."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from pagemoe.pager.files import DataFile
+from pagemoe.pager.layout import Key, PageLayout
+from pagemoe.pager.origins import Origin, SpilledPage
+from pagemoe.pager.slots import Slot
+from pagemoe.pager.stats import Counters
+from pagemoe.pager.workers import Transfer, Workers
+
+# A store this small is rewritten so often that the page cache spares the disk nearly every write.
+_BUFFERED_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The pages of one layer. Without an `origin`, a page exists only once it has been written."""
+
+    layout: PageLayout
+    count: int
+    origin: Callable[[int], Origin] | None = None
+
+
+class DiskTier:
+    """A page is read from its origin until it is first written, and from a scratch file after that.
+
+    The bookkeeping is done as a job is queued, by the thread that queues it.
+    """
+
+    def __init__(self, workers: Workers, counters: Counters, workdir: Callable[[], Path]) -> None:
+        self.layers: dict[int, Layer] = {}
+        self._workers, self._counters, self._workdir = workers, counters, workdir
+        self._current: dict[Key, Origin] = {}
+        self._places: dict[Key, SpilledPage] = {}
+        self._last_job: dict[Key, Transfer] = {}
+        self._scratch: DataFile | None = None
+        self._end = 0
+
+    def load(self, key: Key, slot: Slot) -> None:
+        layer = self.layers[key[0]]
+        origin = self._current.get(key)
+        if origin is None:
+            assert layer.origin is not None
+            origin = layer.origin(key[1])
+        self._counters.bytes_read += origin.nbytes
+        self._submit(key, slot, partial(origin.read, layer.layout, slot.buffer.numpy()), vital=False)
+
+    def save(self, key: Key, slot: Slot) -> None:
+        place = self._current[key] = self._place(key)
+        self._counters.bytes_written += place.nbytes
+        image = slot.buffer.numpy()[: place.nbytes]
+        self._submit(key, slot, partial(place.file.write, image, place.offset), vital=True)
+
+    def forget(self, key: Key) -> None:
+        """Return a page to its layer's origin. Its place in the scratch file is kept for its next write."""
+        self._current.pop(key, None)
+
+    def redirect(self, key: Key, origin: Origin) -> None:
+        self._current[key] = origin
+
+    def close(self) -> None:
+        self.layers.clear()
+        self._current.clear()
+        self._places.clear()
+        self._last_job.clear()
+        self._scratch = None
+
+    def _submit(self, key: Key, slot: Slot, work: Callable[[], None], *, vital: bool) -> None:
+        slot.job = self._workers.submit(work, (slot.job, self._last_job.get(key)), vital=vital)
+        if key in self._places:
+            self._last_job[key] = slot.job
+
+    def _place(self, key: Key) -> SpilledPage:
+        layout = self.layers[key[0]].layout
+        if key not in self._places or self._places[key].layout is not layout:
+            if self._scratch is None:
+                total = sum(layer.layout.nbytes * layer.count for layer in self.layers.values())
+                self._scratch = DataFile.scratch(self._workdir(), direct=total > _BUFFERED_BYTES)
+            self._places[key] = SpilledPage(self._scratch, self._end, layout)
+            self._end += layout.nbytes
+        return self._places[key]
