@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from pagemoe.data.records import Chat, Message
+from pagemoe.chat.messages import Chat, Message
 from pagemoe.pager.errors import PagemoeError
 
 _MARKER = "Zq7ReplyMarker7qZ"

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from pagemoe.chat.messages import Chat
 from pagemoe.chat.template import Template, Transcript
 from pagemoe.data.encoder import Encoder
-from pagemoe.data.records import Chat
 from pagemoe.data.token_file import NO_LOSS, pack
 from pagemoe.pager.errors import PagemoeError
 

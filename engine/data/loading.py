@@ -7,12 +7,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from pagemoe.chat.messages import Chat
 from pagemoe.data.dataset import Dataset
 from pagemoe.data.encoder import Encoder
 from pagemoe.data.examples import ExampleEncoder
 from pagemoe.data.files import find_files, read_text, strip_blank_ends
 from pagemoe.data.json_stream import read_records
-from pagemoe.data.records import Chat, parse_record
+from pagemoe.data.records import parse_record
 from pagemoe.data.token_file import TokenFile, pack
 from pagemoe.pager.errors import PagemoeError
 

@@ -1,15 +1,13 @@
 """Turn a JSON record in any supported layout into a document or a chat."""
 
 import json
-from dataclasses import dataclass
 from typing import Any
 
+from pagemoe.chat.messages import Chat, Message
 from pagemoe.data.json_stream import find_problem
 from pagemoe.pager.errors import PagemoeError
 
 MAX_MESSAGES = 2000
-
-Message = dict[str, Any]
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
@@ -18,14 +16,6 @@ _ROLES = {
     "human": "user",
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Chat:
-    messages: list[Message]
-    replies: list[int]  # indices of the messages that carry loss
-    tools: list[dict[str, Any]] | None = None
-    plain: tuple[str, str] | None = None  # prompt and completion, for a tokenizer with no chat template
 
 
 def parse_record(record: Any) -> str | Chat:
