@@ -98,6 +98,25 @@ def test_the_installed_demo_runs_beside_a_users_own_modules(origin, command, req
     assert (project / summary["run"] / "pagemoe-run.json").exists()
 
 
+@pytest.mark.skipif(os.name != "posix", reason="the scripts need bash")
+def test_the_demo_installs_no_development_tool_and_the_tests_add_them(tmp_path):
+    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    for name in ("python", "pagemoe"):
+        (tmp_path / ".venv/bin" / name).write_text('#!/bin/sh\necho "$@" >>calls\n')
+        (tmp_path / ".venv/bin" / name).chmod(0o755)
+
+    def installed_by(script):
+        (tmp_path / "calls").write_text("")
+        run("bash", f"scripts/{script}", cwd=tmp_path)
+        return [line.split()[-1] for line in (tmp_path / "calls").read_text().splitlines() if "--editable" in line]
+
+    assert [installed_by(name) for name in ("demo", "demo", "test", "demo", "test")] == [["."], [], [".[dev]"], [], []]
+    (tmp_path / "pyproject.toml").write_text("changed")
+    assert [installed_by(name) for name in ("demo", "setup")] == [["."], [".[dev]"]]
+
+
 def test_pyproject_lists_every_package():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = {".".join(module_parts(folder, path)[:-1]) for folder in PACKAGES for path in sources(ROOT, folder)}
