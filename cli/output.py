@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self, TextIO, cast
 
@@ -112,16 +113,11 @@ class Bars:
         def advance(done: int, total: int, detail: str = "") -> None:
             self._progress.update(identifier, completed=done, total=total, detail=detail, visible=done < total)
             if not self._live and done < total and time.monotonic() - self._logged > _LOG_SECONDS:
-                left = "" if task.time_remaining is None else f", {_duration(task.time_remaining)} left"
+                left = "" if task.time_remaining is None else f", {timedelta(seconds=int(task.time_remaining))} left"
                 note(f"{label} {done / total:.0%}{left}  {detail}".rstrip())
                 self._logged = time.monotonic()
 
         return advance
-
-
-def _duration(seconds: float) -> str:
-    minutes, seconds = divmod(int(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
 
 
 def warn_of_cuts(data: Any, say: Callable[[str], None]) -> None:

@@ -1,26 +1,26 @@
 """Find data files and decode them piece by piece, whatever their encoding and line ends."""
 
 import codecs
-import io
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import cast
 
 from pagemoe.pager.errors import PagemoeError
 
-READ_BYTES = 1 << 16
+READ_CHARS = 1 << 16
 MAX_FOLDER_DEPTH = 64
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
+_HEAD_BYTES = 1 << 16
 _BLANKS = " \t\n"
 _MAX_HELD_BLANKS = 1 << 16
 _CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f\ufffd]")
+# Undecodable bytes become a surrogate, which no decoded text holds, so that their line can be counted.
+codecs.register_error("pagemoe.mark", lambda error: ("\ud800", cast(UnicodeDecodeError, error).end))
+_NOT_TEXT = re.compile("[\0\ud800]")
+_UNDECODABLE = "not UTF-8 or UTF-16 text; save it as UTF-8, or leave it out if it is binary or compressed"
+_NUL = "found a NUL character; remove it, or leave the file out if it is binary"
 
 
 def find_files(paths: Sequence[Path]) -> list[tuple[Path, int]]:
@@ -47,51 +47,29 @@ def _walk(path: Path, parents: tuple[Path, ...]) -> Iterator[Path]:
 
 def read_text(path: Path, advance: Callable[[int], None]) -> Iterator[str]:
     """The file's text in non-empty pieces, with LF line ends and no BOM. `advance` gets each read's size."""
-    decoder = None
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line, started = 1, False
-    for block in _blocks(path):
-        decoder = decoder or codecs.getincrementaldecoder(_encoding(block))()
-        try:
-            text = newlines.decode(decoder.decode(block, final=not block), final=not block)
-        except UnicodeDecodeError as error:
-            line += newlines.decode(error.object[: error.start].decode(error.encoding), final=True).count("\n")
-            raise _not_text(path, line) from None
-        if "\0" in text:
-            line += text.count("\n", 0, text.index("\0"))
-            raise PagemoeError(
-                f"{path}:{line}: found a NUL character; remove it, or leave the file out if it is binary"
-            )
-        line += text.count("\n")
-        advance(len(block))
-        if text := text if started else text.lstrip("\ufeff"):
-            started = True
-            yield text
-
-
-def _blocks(path: Path) -> Iterator[bytes]:
-    """The file's bytes, then one empty block."""
+    line, done, started = 1, 0, False
     try:
-        with path.open("rb") as file:
-            while block := file.read(READ_BYTES):
-                yield block
+        with path.open("rb") as raw:
+            encoding = _encoding(raw.read(_HEAD_BYTES))
+        with path.open(encoding=encoding, errors="pagemoe.mark") as file:
+            while text := file.read(READ_CHARS):
+                if found := _NOT_TEXT.search(text):
+                    line += text.count("\n", 0, found.start())
+                    raise PagemoeError(f"{path}:{line}: " + (_NUL if found[0] == "\0" else _UNDECODABLE))
+                advance(file.buffer.tell() - done)
+                line, done = line + text.count("\n"), file.buffer.tell()
+                if text := text if started else text.lstrip("\ufeff"):
+                    started = True
+                    yield text
+            advance(file.buffer.tell() - done)
     except OSError as error:
         raise PagemoeError(f"cannot read {path}: {error.strerror}; check the file and its permissions") from None
-    yield b""
-
-
-def _not_text(path: Path, line: int) -> PagemoeError:
-    return PagemoeError(
-        f"{path}:{line}: not UTF-8 or UTF-16 text; save it as UTF-8, or leave it out if it is binary or compressed"
-    )
 
 
 def _encoding(head: bytes) -> str:
-    for mark, name in _MARKS:
-        if head.startswith(mark):
-            return name
-    if b"\0" not in head:
-        return "utf-8"
+    """With no BOM, `detect_encoding` holds only for text that opens with ASCII, so UTF-16 is judged here."""
+    if (name := json.detect_encoding(head)) in ("utf-16", "utf-32") or b"\0" not in head:
+        return name
     # Text holds no NUL, so this is UTF-16 or binary. Only the right byte order shows spaces and ASCII.
     blanks, ascii_share, name = max((*_legibility(head, name), name) for name in ("utf-16-le", "utf-16-be"))
     stray_nul = not _CONTROL.search(_decode_head(head.replace(b"\0", b""), "utf-8"))

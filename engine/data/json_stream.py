@@ -1,4 +1,8 @@
-"""Stream the records of JSONL or JSON: top-level values, or the items of top-level arrays."""
+"""Stream the records of JSONL or JSON: top-level values, or the items of top-level arrays.
+
+The standard parser does the parsing. Streaming libraries such as ijson refuse NaN, which Python writes, and the BOMs
+of joined files, and they give no line numbers.
+"""
 
 import json
 import re
@@ -12,113 +16,73 @@ from pagemoe.pager.errors import PagemoeError
 MAX_RECORD_CHARS = 32_000_000
 MAX_DEPTH = 64
 
-_BLANK = re.compile(r"[\s\ufeff]*")  # files joined with `cat` keep their BOMs
+_BLANK = re.compile(r"[\s\ufeff]+")  # files joined with `cat` keep their BOMs
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LONGEST_LITERAL = 16  # a literal or an escape that is cut short fails this close to the cut
 _TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep; flatten it"
+_TOO_LONG = f"the record is longer than {MAX_RECORD_CHARS:,} characters; split it, or put long text in a text file"
 
 
 def read_records(path: Path, pieces: Iterator[str]) -> Iterator[tuple[int, Any]]:
     """Each record with the line it starts on. Holds one record in memory at a time."""
-    cursor = _Cursor(path, pieces)
-    while char := cursor.peek():
-        if char == "[":
-            yield from _array_items(cursor)
+    decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
+    text, at, line = "", 0, 1
+    in_array = needs_comma = ended = False
+    while at < len(text) or not ended:
+        end = at + 1
+        if blank := _BLANK.match(text, at):
+            end = blank.end()
+        elif text.startswith("]" if in_array else "[", at):
+            in_array, needs_comma = not in_array, False
+        elif needs_comma and at < len(text):
+            if text[at] != ",":
+                raise PagemoeError(f"{path}:{line}: not valid JSON; put a comma between the records of an array")
+            needs_comma = False
+        elif parsed := _parse(decoder, text, at, path, line, ended):
+            record, end = parsed
+            needs_comma = in_array
+            yield line, record
         else:
-            yield cursor.line, cursor.value()
+            # Doubling the unread text keeps it linear to parse a long record again and again.
+            more = _take(pieces, min(len(text) - at, MAX_RECORD_CHARS - (len(text) - at)))
+            text, at, end, ended = text[at:] + more, 0, 0, not more
+        line, at = line + text.count("\n", at, end), end
+    if in_array:
+        raise PagemoeError(f"{path}:{line}: the file ends inside an array; add the missing ] or copy the file again")
 
 
-def _array_items(cursor: "_Cursor") -> Iterator[tuple[int, Any]]:
-    cursor.skip()
-    while (char := cursor.peek()) != "]":
-        if not char:
-            raise cursor.error("the file ends inside an array; add the missing ] or copy the file again")
-        yield cursor.line, cursor.value()
-        if cursor.peek() == ",":
-            cursor.skip()
-        elif cursor.peek() not in ("]", ""):
-            raise cursor.error("not valid JSON; put a comma between the records of an array")
-    cursor.skip()
+def _parse(decoder: json.JSONDecoder, text: str, at: int, path: Path, line: int, ended: bool) -> tuple[Any, int] | None:
+    """The record at `at` and its end, or None if the parser may only have run out of text."""
+    try:
+        record, end = decoder.raw_decode(text, at)
+        if not (problem := _TOO_LONG if end - at > MAX_RECORD_CHARS else find_problem(record)):
+            return record, end
+    except json.JSONDecodeError as error:
+        cut_short = error.msg.startswith("Unterminated") or error.pos >= len(text) - _LONGEST_LITERAL
+        if cut_short and len(text) - at > MAX_RECORD_CHARS:
+            problem = _TOO_LONG
+        elif cut_short and not ended:
+            return None
+        else:
+            near, its_line = text[error.pos : error.pos + 20], line + text.count("\n", at, error.pos)
+            place = f"line {its_line}, before {near!r}" if near else "the end of the file"
+            problem = f"not valid JSON ({error.msg.removesuffix(' at')} at {place}); fix the record"
+    except RecursionError:
+        problem = _TOO_DEEP
+    except PagemoeError as error:
+        problem = str(error)
+    except ValueError:
+        problem = "a number has too many digits; write it as a string"
+    raise PagemoeError(f"{path}:{line}: {problem}")
 
 
-class _Cursor:
-    """A position in a stream of text, with just enough of the text buffered."""
-
-    def __init__(self, path: Path, pieces: Iterator[str]) -> None:
-        self.line = 1
-        self._path = path
-        self._pieces = pieces
-        self._text = ""
-        self._at = 0
-        self._decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
-
-    def error(self, problem: str) -> PagemoeError:
-        return PagemoeError(f"{self._path}:{self.line}: {problem}")
-
-    def peek(self) -> str:
-        """Move past blanks and return the next character, or "" at the end."""
-        while True:
-            blank = _BLANK.match(self._text, self._at)
-            assert blank
-            self._move(blank.end())
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
-
-    def skip(self) -> None:
-        self._move(self._at + 1)
-
-    def value(self) -> Any:
-        value, end = self._parse()
-        self._check_size(end)
-        if problem := find_problem(value):
-            raise self.error(problem)
-        self._move(end)
-        return value
-
-    def _parse(self) -> tuple[Any, int]:
-        while True:
-            try:
-                return self._decoder.raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                self._extend_or_raise(error)
-            except RecursionError:
-                raise self.error(_TOO_DEEP) from None
-            except PagemoeError as error:
-                raise self.error(str(error)) from None
-            except ValueError:
-                raise self.error("a number has too many digits; write it as a string") from None
-
-    def _extend_or_raise(self, error: json.JSONDecodeError) -> None:
-        """Buffer more if the parser may only have run out of text."""
-        line = self.line + self._text.count("\n", self._at, error.pos)
-        if error.msg.startswith("Unterminated") or error.pos >= len(self._text) - _LONGEST_LITERAL:
-            self._check_size(len(self._text))
-            if self._read_more():
-                return
-        near = error.doc[error.pos : error.pos + 20]
-        place = f"line {line}, before {near!r}" if near else "the end of the file"
-        raise self.error(f"not valid JSON ({error.msg.removesuffix(' at')} at {place}); fix the record") from None
-
-    def _check_size(self, end: int) -> None:
-        if end - self._at > MAX_RECORD_CHARS:
-            raise self.error(
-                f"the record is longer than {MAX_RECORD_CHARS:,} characters; split it, or put long text in a text file"
-            )
-
-    def _move(self, to: int) -> None:
-        self.line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _read_more(self) -> bool:
-        """Double the unread text, so that parsing a long record again and again stays linear."""
-        parts = [self._text[self._at :]]
-        wanted = min(len(parts[0]), MAX_RECORD_CHARS - len(parts[0]))
-        for piece in self._pieces:
-            parts.append(piece)
-            if (wanted := wanted - len(piece)) < 0:
-                break
-        self._text, self._at = "".join(parts), 0
-        return len(parts) > 1
+def _take(pieces: Iterator[str], count: int) -> str:
+    """The next pieces, up to the first that brings them to more than `count` characters."""
+    parts = []
+    while count >= 0 and (piece := next(pieces, "")):
+        parts.append(piece)
+        count -= len(piece)
+    return "".join(parts)
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

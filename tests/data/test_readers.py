@@ -26,6 +26,8 @@ SAMPLES = {
     "latin.txt": "First line, café 🙂\n\nsecond line\n",
     "russian.txt": "Привет, мир \n для людей \n",
     "chinese.txt": "一二三一\n一四五六\n",
+    "symbols.txt": "∀x∈ℝ: x² ≥ 0 ⇒ ∑ aᵢ → ∞\n" * 2,  # noqa: RUF001
+    "colours.log": "\x1b[32mINFO\x1b[0m step 1 |████▌  | done\n",
     "data.jsonl": JSONL,
     "data.json": json.dumps(RECORDS, indent=1) + "\n",
 }
@@ -35,10 +37,29 @@ SAMPLES = {
 def test_encodings_and_line_ends_change_nothing(load, monkeypatch, name):
     text = SAMPLES[name]
     expected = load(text, name=name).fingerprint
-    monkeypatch.setattr(files, "READ_BYTES", 23)
+    monkeypatch.setattr(files, "READ_CHARS", 23)
     for encoding, bom in [(e, b) for e in ("utf-8", "utf-16-le", "utf-16-be") for b in ("", "\ufeff")]:
         for variant in (text, text.replace("\n", "\r\n"), text.replace("\n", "\r"), text[:-1], f" \n{text}\n \n"):
             assert load((bom + variant).encode(encoding), name=name).fingerprint == expected, (encoding, bom, variant)
+
+
+@pytest.mark.parametrize("encoding", ["utf-32-le", "utf-32-be"])
+def test_utf_32_is_read_by_its_bom(load, encoding):
+    assert load(("\ufeff" + JSONL).encode(encoding), name="a.jsonl").fingerprint == load(RECORDS).fingerprint
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"text": "a", "score": NaN, "low": -Infinity}\n{"text": "b", "high": 1e999}',
+        '{"text": "a", "id": 123456789012345678901234567890}{"text": "b"}',
+        '[{"text": "a"}, {"text": "b"},]',
+        '[{"text": "a"}]\n\ufeff[{"text": "b"}]',
+        '{"text": "a"}\n\xa0\n[]{"text": "b"}',
+    ],
+)
+def test_json_as_programs_and_people_write_it_is_read(load, text):
+    assert load(text, name="a.json").fingerprint == load([{"text": "a"}, {"text": "b"}]).fingerprint
 
 
 def test_json_containers_are_interchangeable(load):
@@ -50,7 +71,7 @@ def test_json_containers_are_interchangeable(load):
 
 
 def test_blank_lines_inside_text_are_kept(load, stream, tokenizer, monkeypatch):
-    monkeypatch.setattr(files, "READ_BYTES", 4)
+    monkeypatch.setattr(files, "READ_CHARS", 4)
     text = "     a" + "\n" * 11 + "b"
     assert tokenizer.decode(stream(load("\n" * 9 + text + "\n" * 9))) == text + "</s>"
 
