@@ -1,6 +1,7 @@
 """Find data files and decode them piece by piece, whatever their encoding and line ends."""
 
 import codecs
+import io
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -49,19 +50,18 @@ def read_text(path: Path, advance: Callable[[int], None]) -> Iterator[str]:
     """The file's text in non-empty pieces, with LF line ends and no BOM. `advance` gets each read's size."""
     line, done, started = 1, 0, False
     try:
-        with path.open("rb") as raw:
-            encoding = _encoding(raw.read(_HEAD_BYTES))
-        with path.open(encoding=encoding, errors="pagemoe.mark") as file:
+        with path.open("rb") as raw, io.TextIOWrapper(raw, _encoding(raw.read(_HEAD_BYTES)), "pagemoe.mark") as file:
+            raw.seek(0)
             while text := file.read(READ_CHARS):
                 if found := _NOT_TEXT.search(text):
                     line += text.count("\n", 0, found.start())
                     raise PagemoeError(f"{path}:{line}: " + (_NUL if found[0] == "\0" else _UNDECODABLE))
-                advance(file.buffer.tell() - done)
-                line, done = line + text.count("\n"), file.buffer.tell()
+                advance(raw.tell() - done)
+                line, done = line + text.count("\n"), raw.tell()
                 if text := text if started else text.lstrip("\ufeff"):
                     started = True
                     yield text
-            advance(file.buffer.tell() - done)
+            advance(raw.tell() - done)
     except OSError as error:
         raise PagemoeError(f"cannot read {path}: {error.strerror}; check the file and its permissions") from None
 
