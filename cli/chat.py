@@ -3,7 +3,6 @@
 import re
 import signal
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
@@ -19,7 +18,7 @@ from pagemoe.pager.errors import PagemoeError
 
 if TYPE_CHECKING:
     from pagemoe.serving.conversation import Conversation
-    from pagemoe.serving.sequence import Event, Job
+    from pagemoe.serving.sequence import Event, Sequence
     from pagemoe.serving.service import Service
 
 _HELP = "Ctrl-C stops a reply. /reset forgets the chat, /exit or Ctrl-D leaves, and a final \\ continues a line."
@@ -34,11 +33,11 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must 
 def command(source: str, system: str | None, max_new_tokens: int | None, **options: Any) -> None:
     """Talk to a model in the terminal."""
     from pagemoe.serving.conversation import Conversation
-    from pagemoe.serving.sampler import Settings
+    from pagemoe.serving.sampler import SamplingParams
 
-    settings = Settings(**take_given(Sampling, options))
+    params = SamplingParams(**take_given(Sampling, options))
     with closing(open_service(source, options)) as service:
-        conversation = Conversation(service, system, settings, max_new_tokens)
+        conversation = Conversation(service, system, params, max_new_tokens)
         if sys.stdin.isatty():
             with suppress(ImportError):
                 import readline  # noqa: F401  (importing it gives `input` editing and history)
@@ -98,7 +97,7 @@ def _read_line() -> str:
 
 def _take_turn(conversation: "Conversation", text: str) -> None:
     try:
-        job = conversation.ask(text, _Printer().show)
+        sequence = conversation.ask(text, _Printer().show)
     except PagemoeError as error:
         if not sys.stdin.isatty():
             raise
@@ -106,22 +105,21 @@ def _take_turn(conversation: "Conversation", text: str) -> None:
         return
 
     def interrupt(_: int) -> None:
-        if job.cancelled and not sys.stdin.isatty():
+        if sequence.cancelled and not sys.stdin.isatty():
             raise KeyboardInterrupt
-        job.cancel()
+        sequence.cancel()
 
     with handling(interrupt, signal.SIGINT):
         if conversation.dropped:
             note(f"The oldest {conversation.dropped} messages were dropped to fit --max-context.")
-        _sum_up(job, conversation.finish())
+        _sum_up(sequence, conversation.finish(sequence))
 
 
-def _sum_up(job: "Job", reason: str) -> None:
+def _sum_up(sequence: "Sequence", reason: str) -> None:
     write("\n")
-    parts = [f"{job.prompt_length} + {job.generated} tokens", f"{job.reused} reused"]
-    if job.generated > 1:
-        seconds = time.perf_counter() - job.created - job.first_token_seconds
-        parts += [f"first after {job.first_token_seconds:.1f} s", f"{(job.generated - 1) / seconds:.1f} tok/s"]
+    parts = [f"{sequence.prompt_length} + {sequence.generated} tokens", f"{sequence.reused} reused"]
+    if sequence.decode_tok_s:
+        parts += [f"first after {sequence.first_token_seconds:.1f} s", f"{sequence.decode_tok_s:.1f} tok/s"]
     parts += {"cancelled": ["stopped"], "length": ["cut at the token limit"]}.get(reason, [])
     click.secho(f"[{', '.join(parts)}]", err=True, dim=True)
 

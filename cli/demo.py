@@ -13,7 +13,6 @@ from pagemoe.cli import train
 from pagemoe.cli.generate import write
 from pagemoe.cli.options import COUNT, PATH, SEED, ListCommand, data_option, json_option
 from pagemoe.cli.output import note, report_pager, result
-from pagemoe.options import Sampling
 
 _PROMPT = "The "
 
@@ -71,16 +70,16 @@ def command(data: tuple[Path, ...], out: Path | None, steps: int, seed: int, as_
 
 
 def _sample(title: str, model: Any, seed: int) -> str:
+    from pagemoe.chat.prompts import encode_prompt
     from pagemoe.checkpoint.folder import load_tokenizer
-    from pagemoe.serving.generation import encode_prompt, generate_text
+    from pagemoe.serving.generation import generate_text
+    from pagemoe.serving.sampler import SamplingParams
 
     def show(text: str) -> None:  # an untrained model emits control characters, which a terminal would obey
         write("".join(c if c.isprintable() or c == "\n" else "?" for c in text))
 
-    tokenizer, sampling = (
-        load_tokenizer(Path(model.name_or_path)),
-        Sampling(max_new_tokens=200, temperature=0.7, seed=seed),
-    )
+    tokenizer = load_tokenizer(Path(model.name_or_path))
+    sampling = SamplingParams(max_new_tokens=200, temperature=0.7, seed=seed)
     show(f"{title}\n{_PROMPT}")
     text = generate_text(model, tokenizer, encode_prompt(tokenizer, _PROMPT, raw=True), sampling, show, raw=True).text
     show("\n\n")

@@ -48,13 +48,15 @@ def command(**options: Any) -> None:
 def _generate(
     parallel: "ParallelContext", source: str, prompt: str, system: str | None, raw: bool, as_json: bool, **options: Any
 ) -> None:
+    from pagemoe.chat.prompts import encode_prompt
     from pagemoe.checkpoint.folder import load_tokenizer
     from pagemoe.data.encoder import check_tokens
     from pagemoe.decode.warm_start import remember, warm_up
     from pagemoe.loader.build import ModelLoader
     from pagemoe.memory.needs import Workload
     from pagemoe.memory.plan import halvings
-    from pagemoe.serving.generation import encode_prompt, generate_text
+    from pagemoe.serving.generation import generate_text
+    from pagemoe.serving.sampler import SamplingParams
     from pagemoe.tools.report.generation import write_generation_report
     from pagemoe.tools.report.page import check_target
     from pagemoe.tools.report.trace import Trace
@@ -65,7 +67,7 @@ def _generate(
         raise PagemoeError("--report shows the local pager, which served experts bypass; leave out --remote")
     for path in filter(None, (routes, report)):  # first, so that a bad path costs no generation
         check_target(path, replace_report=path is report)
-    sampling = Sampling(**take_given(Sampling, options))
+    sampling = SamplingParams(**take_given(Sampling, options))
     loader = ModelLoader(source, trainable=None, **options)
     parallel.place(loader.pager)
     parallel.agree_on(loader.source)

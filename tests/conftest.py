@@ -53,3 +53,11 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_bf16(tmp_path_factory):
     return save_stock(tmp_path_factory.mktemp("tiny-bf16"), "granitemoe", dtype=torch.bfloat16)
+
+
+@pytest.fixture(scope="session")
+def talker(tiny, tmp_path_factory):
+    """`tiny` with a chat template."""
+    from serving_support import with_template
+
+    return with_template(tiny, tmp_path_factory.mktemp("talker") / "model")

@@ -1,5 +1,6 @@
 """Models to talk to, and stock `generate` as the oracle for their replies."""
 
+import collections
 import functools
 import json
 import os
@@ -10,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pagemoe.checkpoint.folder import load_tokenizer
-from pagemoe.serving.sampler import Sampler, Settings
+from pagemoe.serving.sampler import Sampler, SamplingParams
 from pagemoe.serving.sequence import End
 from support import load_stock
 
@@ -70,26 +71,29 @@ def random_prompt(length, seed):
     return torch.randint(0, 256, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def submit(service, prompt, count, **settings):
-    """A queued job, greedy unless told otherwise, with its `events`."""
+def submit(service, prompt, count, **params):
+    """A queued sequence, greedy unless told otherwise, with its `events`."""
     events = []
-    job = service.job(prompt, Settings(max_new_tokens=count, **{"temperature": 0} | settings), events.append)
-    job.events = events
-    service.scheduler.submit([job])
-    return job
+    sequence = service.new_sequence(
+        prompt, SamplingParams(max_new_tokens=count, **{"temperature": 0} | params), events.append
+    )
+    sequence.events = events
+    service.scheduler.submit([sequence])
+    return sequence
 
 
 def drain(service):
-    while service.scheduler.jobs:
+    while service.scheduler.sequences:
         service.scheduler.step()
 
 
-def reply_of(job):
-    assert [event.error for event in job.events if isinstance(event, End)] == [None]
-    return job.tokens[job.prompt_length :]
+def reply_of(sequence):
+    assert [event.error for event in sequence.events if isinstance(event, End)] == [None]
+    return sequence.tokens[sequence.prompt_length :]
 
 
 def script_replies(monkeypatch, text):
     """Make every reply this text, whatever the model computes."""
     tokens = [*text.encode(), 256]
-    monkeypatch.setattr(Sampler, "choose", lambda _, logits, seen, prompt_length: tokens[len(seen) - prompt_length])
+    left = collections.defaultdict(lambda: iter(tokens))
+    monkeypatch.setattr(Sampler, "choose", lambda sampler, logits: next(left[sampler]))

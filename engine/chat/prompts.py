@@ -2,13 +2,15 @@
 
 import inspect
 import json
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pagemoe.pager.errors import PagemoeError
-from pagemoe.serving.generation import encode_prompt
+from transformers import PreTrainedTokenizerBase
 
-Message = dict[str, Any]
+from pagemoe.chat.messages import Message
+from pagemoe.pager.errors import PagemoeError
+
 _CHARACTERS_PER_TOKEN = 8  # more than most text has
 _RENDERER_ARGUMENTS = ("messages", "conversations")
 
@@ -18,7 +20,7 @@ class TooLong(PagemoeError):
 
 
 class Prompts:
-    def __init__(self, tokenizer: Any, context: int) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, context: int = sys.maxsize) -> None:
         self._tokenizer, self._context = tokenizer, context
         self.has_template = bool(tokenizer.chat_template)
         own = inspect.signature(tokenizer.apply_chat_template).parameters
@@ -46,14 +48,17 @@ class Prompts:
 
     def encode(self, text: str, *, rendered: bool) -> list[int]:
         """A huge text is refused from its start alone, since tokenising all of it takes seconds and gigabytes."""
-        size = _CHARACTERS_PER_TOKEN * max(self._context, 1024)
+        tokenizer, size = self._tokenizer, _CHARACTERS_PER_TOKEN * max(self._context, 1024)
         while size < len(text):
-            if len(self._tokenizer(text[:size], verbose=False)["input_ids"]) > 2 * self._context:
+            if len(tokenizer(text[:size], verbose=False)["input_ids"]) > 2 * self._context:
                 raise TooLong(f"the prompt is far longer than the context of {self._context} tokens")
             size *= 2
         if rendered and self.has_template:  # the template writes any BOS itself
-            return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        return encode_prompt(self._tokenizer, text, raw=True)
+            return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+        # With nothing to continue, start a new document.
+        start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        return tokenizer(text, add_special_tokens=not has_bos, verbose=False)["input_ids"] or [start]
 
     def reply_limit(self, prompt: Sequence[int], wanted: int | None) -> int:
         """`wanted` tokens, or if that is None all that the context leaves."""
@@ -72,3 +77,17 @@ class Prompts:
         else:
             written = "".join(f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls)
         return message | {"content": message["content"] + written}
+
+
+def encode_prompt(tokenizer: PreTrainedTokenizerBase, text: str, *, raw: bool, system: str | None = None) -> list[int]:
+    """A user's first message; or text to continue, if `raw` or the model has no chat template."""
+    prompts = Prompts(tokenizer)
+    if raw or not prompts.has_template:
+        if system is not None:
+            raise PagemoeError("a system prompt needs the chat template, which is not in use here")
+        return prompts.encode(text, rendered=False)
+    messages = [{"role": "system", "content": system}] * (system is not None) + [{"role": "user", "content": text}]
+    try:
+        return prompts.encode(prompts.render(messages), rendered=True)
+    except PagemoeError as error:
+        raise PagemoeError(f"{error}; try --raw") from error

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pagemoe.chat.calls import Call, parse_calls
+from pagemoe.chat.tool_calls import ToolCall, parse_tool_calls
 
 _THOUGHTS = {"<think>": "</think>", "Here is my thought process:": "Here is my response:"}  # the second is Granite's
 _WRAPPERS = ("<response>", "</response>")  # Granite's, around the answer that follows a thought
@@ -20,7 +20,7 @@ class Reasoning:
     text: str
 
 
-Piece = str | Reasoning | Call
+Piece = str | Reasoning | ToolCall
 
 
 def split_at(text: str, markers: Iterable[str], *, final: bool) -> tuple[str, str | None, str]:
@@ -98,7 +98,7 @@ class ReplyParser:
     def _close(self, marker: str) -> Iterator[Piece]:
         if self._state == "call":  # one that cannot be read is shown as it was written
             written = self._opener + self._held + marker * (marker == _CALL_END)
-            calls = parse_calls(self._held, self._tools, self._recipient)
+            calls = parse_tool_calls(self._held, self._tools, self._recipient)
             yield from calls if calls else [written]
         elif self._state == "content" and self._held and not marker and not self._trim:
             yield self._held

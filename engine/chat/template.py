@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from pagemoe.chat.messages import Chat, Message
 from pagemoe.pager.errors import PagemoeError
 
@@ -25,7 +27,7 @@ _CLOCK = (
 class Template:
     """A tokenizer's chat template, with its clock stopped at `now`."""
 
-    def __init__(self, tokenizer: Any, now: datetime) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime) -> None:
         self._tokenizer = tokenizer
         self._clock = _clock_fields(now)
         tokens = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}

@@ -209,6 +209,27 @@ def uses_eager_attention(model: Any) -> bool:
     return model.config._attn_implementation == "eager"
 
 
+def logits_processors(
+    model: Any, prompt: Tensor, options: Mapping[str, Any]
+) -> list[Callable[[Tensor, Tensor], Tensor]]:
+    """What `model.generate(prompt, **options)` would apply to each token's scores, in order."""
+    with quiet():
+        config, _ = model._prepare_generation_config(transformers.GenerationConfig())
+    vars(config).update(options)
+    model._prepare_special_tokens(config, True, device=prompt.device)
+    length = prompt.shape[1]
+    config = model._prepare_generated_length(
+        config, True, True, model_input_name="input_ids", input_ids_length=length, inputs_tensor=prompt
+    )
+    return list(model._get_logits_processor(config, length, encoder_input_ids=prompt, device=prompt.device))
+
+
+def stale_cache_length(config: transformers.PreTrainedConfig) -> int | None:
+    """The length at which `generate` computes a sequence again, since PhiMoE's rotary embedding changes there."""
+    short = getattr(config, "original_max_position_embeddings", None)
+    return short + 1 if short and config.model_type == "phimoe" else None
+
+
 def cache_in(arguments: Mapping[str, Any]) -> Any:
     """The KV cache among a forward pass's keyword arguments, whose name depends on the release."""
     return next((arguments[k] for k in ("cache", "past_key_values") if arguments.get(k) is not None), None)

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from pagemoe.chat.prompts import Message
+from pagemoe.chat.messages import Message
 from pagemoe.chat.replies import ReplyParser
-from pagemoe.serving.sampler import Settings
-from pagemoe.serving.sequence import End, Event, Job
+from pagemoe.serving.sampler import SamplingParams
+from pagemoe.serving.sequence import Event, Sequence
 from pagemoe.serving.service import Service
 
 _REPLY_SHARE = 4  # old turns go until this part of the context is free for the reply
@@ -15,18 +15,20 @@ _REPLY_SHARE = 4  # old turns go until this part of the context is free for the 
 class Conversation:
     """Each turn is `ask`, then `finish`. The service finds the earlier turns' KV cache by their tokens."""
 
-    def __init__(self, service: Service, system: str | None, settings: Settings, max_new_tokens: int | None) -> None:
-        self._service, self._settings, self._limit = service, settings, max_new_tokens
+    def __init__(
+        self, service: Service, system: str | None, params: SamplingParams, max_new_tokens: int | None
+    ) -> None:
+        self._service, self._params, self._limit = service, params, max_new_tokens
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self._history: list[Message] = []
         self._asked: list[Message] = []
-        self._events: list[Event] = []
+        self._reply: list[str] = []
         self.dropped = 0  # messages, by the last `ask`
 
     def reset(self) -> None:
         self._history = []
 
-    def ask(self, text: str, show: Callable[[Event], None]) -> Job:
+    def ask(self, text: str, show: Callable[[Event], None]) -> Sequence:
         """Queue a reply. A message that is refused leaves the history as it was."""
         prompts, context = self._service.prompts, self._service.scheduler.limits.context
         asked = [*self._history, {"role": "user", "content": text}]
@@ -39,25 +41,19 @@ class Conversation:
             room = min(room, context // 2)  # dropping any turn loses the cache, so make room for several more
 
         def emit(event: Event) -> None:
-            self._events.append(event)
+            if isinstance(event, str):
+                self._reply.append(event)
             show(event)
 
-        settings = replace(
-            self._settings, max_new_tokens=min(self._limit or context, prompts.reply_limit(prompt, None))
-        )
-        job = self._service.job(prompt, settings, emit, parser=ReplyParser(rendered))
-        self._service.scheduler.submit([job])
-        self._asked, self._events, self.dropped = asked[dropped:], [], dropped
-        return job
+        params = replace(self._params, max_new_tokens=min(self._limit or context, prompts.reply_limit(prompt, None)))
+        sequence = self._service.new_sequence(prompt, params, emit, parser=ReplyParser(rendered))
+        self._service.scheduler.submit([sequence])
+        self._asked, self._reply, self.dropped = asked[dropped:], [], dropped
+        return sequence
 
-    def finish(self) -> str:
+    def finish(self, sequence: Sequence) -> str:
         """Run the model until the reply ends, and say why it did. A turn that gave no text is forgotten."""
-        while self._service.scheduler.jobs:
-            self._service.scheduler.step()
-        end = self._events[-1]
-        assert isinstance(end, End)
-        if end.error is not None:
-            raise end.error
-        if reply := "".join(event for event in self._events if isinstance(event, str)):
+        reason = self._service.scheduler.finish(sequence)
+        if reply := "".join(self._reply):
             self._history = [*self._asked, {"role": "assistant", "content": reply}]
-        return end.reason
+        return reason

@@ -7,7 +7,7 @@ A pass of single tokens goes to the fused CPU kernel or a CUDA graph instead, if
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import Cache
 
 from pagemoe.checkpoint import internals
 
@@ -42,7 +43,7 @@ class Segment:
 
     tokens: list[int]
     start: int
-    cache: Any
+    cache: Cache | None
 
 
 class ModelRunner:
@@ -54,7 +55,7 @@ class ModelRunner:
         layers = model.base_model.layers if self.shared else ()
         self._mixers = [module for layer in layers for module in layer.children() if _takes_cache(module)]
 
-    def run(self, segments: Sequence[Segment]) -> Tensor:
+    def run(self, segments: list[Segment]) -> Tensor:
         """The logits after each segment: `[segments, vocabulary]`. More than one segment needs `shared`."""
         if len(segments) > 1 and all(len(s.tokens) == 1 and s.cache is not None for s in segments):
             tokens, caches = [s.tokens[0] for s in segments], [s.cache for s in segments]
@@ -70,7 +71,7 @@ class ModelRunner:
         for segment in segments if inputs["input_ids"].numel() > 1 else ():
             if segment.cache is not None:
                 self._model.fused_decoding.release(segment.cache)
-        if len(segments) == 1:  # the call that `generate` makes, and so the fused kernel where that applies
+        if len(segments) == 1:  # the model's own call, and so the fused kernel where that applies
             output = self._model(**inputs, **{self._cache_name: segments[0].cache}, use_cache=True, logits_to_keep=1)
             segments[0].cache = internals.cache_in(output)
             return output.logits[:, -1]
@@ -82,7 +83,7 @@ class ModelRunner:
             return self._model(**inputs, use_cache=False, logits_to_keep=row(ends) - 1).logits[0]
 
     @contextmanager
-    def _mixing_apart(self, parts: list[tuple[slice, Any]]) -> Iterator[None]:
+    def _mixing_apart(self, parts: list[tuple[slice, Cache | None]]) -> Iterator[None]:
         try:
             for mixer in self._mixers:
                 mixer.forward = partial(_mix_each, mixer.forward, mixer.layer_idx, parts)
@@ -98,7 +99,11 @@ def _takes_cache(module: nn.Module) -> bool:
 
 
 def _mix_each(
-    forward: Callable[..., Any], layer: int, parts: list[tuple[slice, Any]], hidden_states: Tensor, **arguments: Any
+    forward: Callable[..., Any],
+    layer: int,
+    parts: list[tuple[slice, Cache | None]],
+    hidden_states: Tensor,
+    **arguments: Any,
 ) -> Any:
     outputs, name = [], internals.cache_argument(arguments)
     for part, cache in parts:

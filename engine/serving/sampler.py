@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
+from pagemoe.checkpoint import internals
 from pagemoe.options import Sampling
 from pagemoe.pager.errors import PagemoeError
-from pagemoe.serving.generation import generate_options
 
-_TOP_K = 50  # what `generate` uses where neither the caller nor the model says
+_GREEDY_BELOW = 1e-5  # dividing by a smaller temperature overflows
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(Sampling):
+class SamplingParams(Sampling):
     min_p: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -25,44 +25,66 @@ class Settings(Sampling):
 
 
 class Sampler:
-    """With the settings that `generate` also has, it picks the tokens that `generate` would."""
+    """Picks the tokens that transformers' `generate` would: it has the same logits processors, on the same device."""
 
-    def __init__(self, defaults: Any, tokenizer: Any, settings: Settings) -> None:
-        options: dict[str, Any] = generate_options(defaults, tokenizer, settings) | {"min_p": settings.min_p}
+    def __init__(
+        self, model: Any, tokenizer: PreTrainedTokenizerBase, params: SamplingParams, prompt: list[int]
+    ) -> None:
+        options = _options(model.generation_config, tokenizer, params)
+        self.end_tokens = frozenset(options["eos_token_id"] or ())
+        self._params, self._prompt_length = params, len(prompt)
+        self._ids = torch.tensor([prompt], device=model.device)
+        try:
+            self._processors = internals.logits_processors(model, self._ids, options)
+        except ValueError as error:
+            raise PagemoeError(f"the model's generation config cannot be followed: {error}") from error
+        self._biased = self._ids.new_tensor(list(params.logit_bias))
+        self._biases = self._ids.new_tensor(list(params.logit_bias.values()), dtype=torch.float32)
+        self._generator = torch.Generator(model.device) if options["do_sample"] else None
+        if self._generator is not None:
+            self._generator.manual_seed(self._generator.seed() if params.seed is None else params.seed % 2**64)
 
-        def option(name: str, otherwise: float) -> Any:
-            return next(v for v in (options.get(name), getattr(defaults, name, None), otherwise) if v is not None)
-
-        self.end_tokens = frozenset(options.get("eos_token_id", ()))
-        self._settings, self._generator = settings, torch.Generator()
-        self._steps = [transformers.RepetitionPenaltyLogitsProcessor(float(option("repetition_penalty", 1)))]
-        self._greedy = not (options["do_sample"] and option("temperature", 1))
-        if not self._greedy:
-            self._steps.append(transformers.TemperatureLogitsWarper(float(option("temperature", 1))))
-            if top_k := option("top_k", _TOP_K):
-                self._steps.append(transformers.TopKLogitsWarper(top_k))
-            if (top_p := option("top_p", 1)) < 1:
-                self._steps.append(transformers.TopPLogitsWarper(top_p))
-            if min_p := option("min_p", 0):
-                self._steps.append(transformers.MinPLogitsWarper(min_p))
-        if settings.seed is None:
-            self._generator.seed()
+    def choose(self, logits: Tensor) -> int:
+        """The next token, given the logits, `[vocabulary]`, that follow the prompt and the tokens chosen so far."""
+        params, scores = self._params, logits.to(torch.float32, copy=True)[None]
+        if params.logit_bias:
+            scores[0, self._biased] += self._biases
+        if params.presence_penalty or params.frequency_penalty:
+            counts = self._ids[0, self._prompt_length :].bincount(minlength=scores.shape[1])
+            scores -= params.frequency_penalty * counts + params.presence_penalty * (counts > 0)
+        for processor in self._processors:
+            scores = processor(self._ids, scores)
+        if self._generator is None:
+            token = scores.argmax(-1, keepdim=True)
+            _check_number(scores.gather(-1, token))  # a NaN counts as the largest
         else:
-            self._generator.manual_seed(settings.seed % 2**64)
+            probabilities = scores.softmax(-1)
+            _check_number(probabilities[0, 0])  # one NaN or infinity spoils them all. On a GPU, the draw would abort
+            token = torch.multinomial(probabilities, 1, generator=self._generator)
+        self._ids = torch.cat([self._ids, token], dim=1)
+        return int(token)
 
-    def choose(self, logits: Tensor, tokens: list[int], prompt_length: int) -> int:
-        """The token to follow `tokens`, given the logits after them."""
-        settings, ids = self._settings, torch.tensor([tokens])
-        scores = logits.to("cpu", torch.float32, copy=True)[None]
-        if scores.isnan().any():
-            raise PagemoeError("the model's output is not a number; check its files with `pagemoe verify`")
-        if settings.logit_bias:
-            scores[0, list(settings.logit_bias)] += torch.tensor(list(settings.logit_bias.values()))
-        if settings.presence_penalty or settings.frequency_penalty:
-            counts = ids[0, prompt_length:].bincount(minlength=scores.shape[1])
-            scores -= settings.frequency_penalty * counts + settings.presence_penalty * (counts > 0)
-        for step in self._steps:
-            scores = step(ids, scores)
-        if self._greedy:
-            return int(scores.argmax())
-        return int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))
+
+def _options(defaults: GenerationConfig, tokenizer: PreTrainedTokenizerBase, params: SamplingParams) -> dict[str, Any]:
+    """What overrides `defaults`, the model's generation config."""
+
+    def number(name: str) -> float:  # the processors refuse an int
+        return float(next(v for v in (getattr(params, name), getattr(defaults, name), 1) if v is not None))
+
+    samples = defaults.do_sample or any(v is not None for v in (params.temperature, params.top_k, params.top_p))
+    ends = defaults.eos_token_id if isinstance(defaults.eos_token_id, list) else [defaults.eos_token_id]
+    return {name: v for name in ("top_k", "top_p", "min_p") if (v := getattr(params, name)) is not None} | {
+        "do_sample": samples and number("temperature") >= _GREEDY_BELOW,
+        "temperature": number("temperature"),
+        "repetition_penalty": number("repetition_penalty"),
+        "eos_token_id": [end for end in dict.fromkeys([*ends, tokenizer.eos_token_id]) if end is not None] or None,
+        "max_new_tokens": params.max_new_tokens,
+        "num_beams": 1,
+    }
+
+
+def _check_number(score: Tensor) -> None:
+    if score.isnan():
+        raise PagemoeError(
+            "the scores to choose from are not finite; try `pagemoe verify`, another --dtype or a milder penalty"
+        )

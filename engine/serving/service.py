@@ -12,9 +12,9 @@ from pagemoe.loader.build import ModelLoader
 from pagemoe.memory.needs import Workload
 from pagemoe.memory.plan import halvings
 from pagemoe.pager.errors import PagemoeError
-from pagemoe.serving.sampler import Settings
+from pagemoe.serving.sampler import SamplingParams
 from pagemoe.serving.scheduler import Limits, Scheduler
-from pagemoe.serving.sequence import Event, Job
+from pagemoe.serving.sequence import Event, Sequence
 
 CONTEXT = 4096
 # Each pass over a prompt reads nearly every expert, so passes are long; but replies under way wait for each.
@@ -60,12 +60,14 @@ class Service:
 
     def warm_up(self, progress: Progress | None = None) -> None:
         warm_up(self.model, progress)
-        self.scheduler.rehearse()
+        self.scheduler.warm_up()
 
-    def job(self, prompt: list[int], settings: Settings, emit: Callable[[Event], None], **options: Any) -> Job:
-        if unknown := [token for token in (*prompt, *settings.logit_bias) if not 0 <= token < self.vocabulary]:
+    def new_sequence(
+        self, prompt: list[int], params: SamplingParams, emit: Callable[[Event], None], **options: Any
+    ) -> Sequence:
+        if unknown := [token for token in (*prompt, *params.logit_bias) if not 0 <= token < self.vocabulary]:
             raise PagemoeError(f"there is no token {unknown[0]}: this model has {self.vocabulary}")
-        return Job(prompt, settings, self.model.generation_config, self.tokenizer, emit, **options)
+        return Sequence(prompt, params, self.model, self.tokenizer, emit, **options)
 
     def close(self) -> None:
         remember(self.model.provenance.checkpoint, self.model.pager)

@@ -10,13 +10,10 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import tokenizers
 import torch
 import transformers
 from training_support import TEXT, build, cli, metrics_of, text_file, train_words
 
-from pagemoe.checkpoint.byte_tokenizer import byte_tokenizer
-from pagemoe.serving.generation import TextDecoder, encode_prompt
 from support import assert_same_bits, folder_bytes, load_stock, snapshot
 
 TEMPLATE = (
@@ -31,11 +28,6 @@ def chatty(tiny, tmp_path_factory):
     folder = shutil.copytree(tiny, tmp_path_factory.mktemp("chat") / "model")
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     return folder
-
-
-def stock_greedy(folder, prompt):
-    ids = torch.tensor([prompt])
-    return load_stock(folder).generate(ids, do_sample=False, max_new_tokens=12)[0, len(prompt) :].tolist()
 
 
 def test_help_lists_every_command_without_importing_torch():
@@ -68,55 +60,6 @@ def test_build_prints_the_plans_for_generating_and_training(tiny):
     full, lora = (cli("build", tiny, "--resident", 3, "--trainable", m, "--json").json for m in ("all", "lora"))
     assert (full["experts"], full["generating"]["slots"]) == (16, 3)
     assert 0 < lora["training"]["save_bytes"] < full["training"]["save_bytes"]
-
-
-@pytest.mark.parametrize(
-    ("source", "options", "prompt"),
-    [
-        ("tiny", (), [*b"Hi"]),
-        ("chatty", ("--raw",), [*b"Hi"]),
-        ("chatty", (), [*b"<user>Hi", 256, *b"<assistant>"]),
-        ("chatty", ("--system", "S"), [*b"<system>S", 256, *b"<user>Hi", 256, *b"<assistant>"]),
-    ],
-)
-def test_generate_streams_what_stock_greedy_decoding_gives(request, source, options, prompt):
-    folder = request.getfixturevalue(source)
-    done = cli("generate", folder, "--prompt", "Hi", "--max-new-tokens", 12, "--resident", 3, "--json", *options)
-    assert done.json["token_ids"] == stock_greedy(folder, prompt)
-    assert done.json["text"] == byte_tokenizer().decode(done.json["token_ids"], skip_special_tokens=True)
-    assert done.out.startswith(done.json["text"] + "\n")
-    assert (done.json["prompt_tokens"], done.json["slots"]) == (len(prompt), 3)
-    assert all(done.json[key] > 0 for key in ("prefill_tok_s", "decode_tok_s", "bytes_read", "peak_rss_mib"))
-    assert 0 <= done.json["hit_rate"] < 1
-
-
-def test_sampling_follows_the_seed_and_its_limits(tiny):
-    def sample(*options):
-        return cli("generate", tiny, "--prompt", "Hi", "--max-new-tokens", 12, "--json", *options).json["token_ids"]
-
-    first, again, other = (sample("--temperature", 1, "--seed", seed) for seed in (1, 1, 2))
-    assert first == again != other
-    assert sample("--top-k", 1) == sample("--top-p", 1e-6) == sample("--temperature", 0) == stock_greedy(tiny, [*b"Hi"])
-
-
-@pytest.mark.parametrize("raw", [True, False])
-def test_a_prompt_has_one_bos(raw):
-    tokenizer = byte_tokenizer()
-    tokenizer.add_special_tokens({"bos_token": "<s>"})
-    bos = tokenizer.bos_token_id
-    processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", bos)])
-    tokenizer.backend_tokenizer.post_processor, tokenizer.chat_template = processor, "{{ bos_token }}" + TEMPLATE
-    for prompt in ("Hi", "", *["<s>Hi"] * raw):
-        ids = encode_prompt(tokenizer, prompt, raw=raw)
-        assert ids[0] == bos and ids.count(bos) == 1
-
-
-def test_a_continuation_keeps_the_space_that_sentencepiece_drops_from_the_start_of_a_text():
-    tokenizer, decoders = byte_tokenizer(), tokenizers.decoders
-    backend = tokenizer.backend_tokenizer
-    backend.decoder = decoders.Sequence([backend.decoder, decoders.Fuse(), decoders.Strip(" ", 1, 0)])
-    assert TextDecoder(tokenizer, continues=b"It is").add(b" Paris") == " Paris"
-    assert TextDecoder(tokenizer).add(b" Paris") == "Paris"
 
 
 def test_eval_gives_the_stock_models_loss(tiny, tmp_path):
@@ -201,12 +144,6 @@ def test_a_config_that_asks_for_router_logits_changes_no_loss_or_weight(tiny, tm
     with mock.patch.object(model.fused_decoding, "forward", return_value=None) as fused:
         model.generate(torch.tensor([[1]]), max_new_tokens=2, min_new_tokens=2)
     assert fused.call_count == 2 and model(torch.tensor([[1]])).router_logits
-
-
-def test_a_generation_config_with_beams_still_streams_one_reply(tiny, tmp_path):
-    source = with_settings(tiny, tmp_path / "model", "generation_config.json", num_beams=2, num_return_sequences=2)
-    done = cli("generate", source, "--prompt", "Hi", "--max-new-tokens", 12, "--json")
-    assert done.json["token_ids"] == stock_greedy(tiny, [*b"Hi"])
 
 
 def test_a_tilde_that_the_shell_left_alone_is_the_home_folder(tiny, tmp_path, monkeypatch):

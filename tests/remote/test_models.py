@@ -84,13 +84,13 @@ def test_a_batch_of_replies_outlives_its_server(tiny, fragile):
     with closing(Service(str(tiny), device="cpu", max_batch=3, remote=[fragile.address])) as service:
         service.warm_up()
         prompts = [random_prompt(4 + seed, seed) for seed in range(3)]
-        jobs = [submit(service, prompt, 6) for prompt in prompts]
+        sequences = [submit(service, prompt, 6) for prompt in prompts]
         for _ in range(3):
             service.scheduler.step()
         assert resident_layers(service.model) == {0}
         fragile.kill()
         drain(service)
-        assert [reply_of(job) for job in jobs] == [stock_tokens(tiny, prompt, 6) for prompt in prompts]
+        assert list(map(reply_of, sequences)) == [stock_tokens(tiny, prompt, 6) for prompt in prompts]
 
 
 def test_a_warm_start_loads_only_the_hot_experts_that_no_server_holds(tiny, fragile, tmp_path, monkeypatch):

@@ -1,12 +1,9 @@
 import pytest
-from serving_support import with_template
+from quant_support import save_wide
 
+from pagemoe.serving import model_runner
 from pagemoe.serving.service import Service
-
-
-@pytest.fixture(scope="session")
-def talker(tiny, tmp_path_factory):
-    return with_template(tiny, tmp_path_factory.mktemp("talker") / "model")
+from support import FAMILIES, save_stock
 
 
 @pytest.fixture
@@ -22,3 +19,15 @@ def open_service():
     yield open_service
     for service in opened:
         service.close()
+
+
+@pytest.fixture(scope="session", params=[*model_runner.FAMILIES, "sliding"])
+def family(request, tmp_path_factory):
+    name, changes = ("mixtral", {"sliding_window": 5}) if request.param == "sliding" else (request.param, {})
+    assert name in FAMILIES
+    return request.param, save_stock(tmp_path_factory.mktemp(name), name, **changes)
+
+
+@pytest.fixture(scope="session")
+def wide(tmp_path_factory):
+    return save_wide(tmp_path_factory.mktemp("wide"), "qwen3_moe")

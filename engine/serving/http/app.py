@@ -80,7 +80,7 @@ class Routes:
         try:
             scheduler.check_room(1)
             exchange = await loop.run_in_executor(self._preparer, prepare, await _read_body(request))
-            scheduler.submit(exchange.jobs)
+            scheduler.submit(exchange.sequences)
         except Refusal:
             raise
         except Busy as error:
@@ -110,7 +110,7 @@ class Routes:
 
 
 class _Answer(Response):
-    """Sends an exchange's answer. Its jobs are cancelled as soon as the client goes, even while they are queued."""
+    """Sends an exchange's answer. Its sequences, even queued ones, are cancelled as soon as the client goes."""
 
     def __init__(self, exchange: Exchange, metrics: Metrics) -> None:
         super().__init__()
@@ -132,9 +132,9 @@ class _Answer(Response):
             watcher.cancel()
             self._exchange.cancel()
             self._metrics.requests.labels(self._status).inc()
-            for job in self._exchange.jobs:
-                if job.generated:
-                    self._metrics.first_token.observe(job.first_token_seconds)
+            for sequence in self._exchange.sequences:
+                if sequence.generated:
+                    self._metrics.first_token.observe(sequence.first_token_seconds)
 
     async def _whole(self) -> str:
         try:

@@ -1,4 +1,4 @@
-"""One request: the jobs that it needs, and its answer in OpenAI's shapes, whole or as chunks."""
+"""One request: the sequences that it needs, and its answer in OpenAI's shapes, whole or as chunks."""
 
 import asyncio
 import contextlib
@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
-from pagemoe.chat.calls import Call
 from pagemoe.chat.replies import Reasoning, ReplyParser
+from pagemoe.chat.tool_calls import ToolCall
 from pagemoe.serving.http.protocol import MOST_CHOICES, ChatRequest, CompletionRequest, Refusal
-from pagemoe.serving.sampler import Settings
-from pagemoe.serving.sequence import End, Event, Job
+from pagemoe.serving.sampler import SamplingParams
+from pagemoe.serving.sequence import End, Event, Sequence
 from pagemoe.serving.service import Service
 
 Json = dict[str, Any]
@@ -25,7 +25,7 @@ class Exchange:
     def __init__(
         self, service: Service, name: str, request: ChatRequest | CompletionRequest, loop: asyncio.AbstractEventLoop
     ) -> None:
-        self.request, self.jobs = request, list[Job]()
+        self.request, self.sequences = request, list[Sequence]()
         self._service, self._loop, self._events = service, loop, asyncio.Queue[tuple[int, Event]]()
         self._chat = isinstance(request, ChatRequest)
         identifier = ("chatcmpl-" if self._chat else "cmpl-") + uuid.uuid4().hex
@@ -40,11 +40,11 @@ class Exchange:
             self._add_completions(request)
 
     def cancel(self) -> None:
-        for job in self.jobs:
-            job.cancel()
+        for sequence in self.sequences:
+            sequence.cancel()
 
     async def whole(self) -> Json:
-        deltas: list[list[Json]] = [[] for _ in self.jobs]
+        deltas: list[list[Json]] = [[] for _ in self.sequences]
         reasons = {}
         async for index, delta, reason in self._deltas():
             deltas[index].append(delta)
@@ -85,15 +85,16 @@ class Exchange:
         request, defaults = self.request, self._service.model.generation_config
         # OpenAI's defaults, which sample from every token, unless the model has advice of its own.
         values: Json = {"temperature": None if defaults.do_sample else 1.0}
-        settings = Settings(
+        params = SamplingParams(
             **values | request.model_dump(include=_PASSED_ON, exclude_none=True),
             max_new_tokens=self._service.prompts.reply_limit(prompt, limit),
             top_k=(defaults.top_k or 0) if request.top_k is None else max(0, request.top_k),
-            seed=None if request.seed is None else request.seed + len(self.jobs) % request.n,
+            seed=None if request.seed is None else request.seed + len(self.sequences) % request.n,
             logit_bias={int(token): bias for token, bias in request.logit_bias.items()},
             stop=tuple(filter(None, request.stop)),
         )
-        self.jobs.append(self._service.job(prompt, settings, partial(self._emit, len(self.jobs)), **options))
+        emit = partial(self._emit, len(self.sequences))
+        self.sequences.append(self._service.new_sequence(prompt, params, emit, **options))
 
     def _emit(self, index: int, event: Event) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed, at shutdown
@@ -101,7 +102,7 @@ class Exchange:
 
     async def _deltas(self) -> AsyncIterator[tuple[int, Json, str | None]]:
         """Each choice's index, what it adds to its message, and its finish reason once it has one."""
-        calls, left = [0] * len(self.jobs), len(self.jobs)
+        calls, left = [0] * len(self.sequences), len(self.sequences)
         for index in range(left if self._chat else 0):
             yield index, {"role": "assistant", "content": ""}, None
         for index, text in enumerate(self._echoes):
@@ -115,7 +116,7 @@ class Exchange:
                     raise Refusal(499, "the client has gone")
                 left -= 1
                 yield index, {}, event.reason
-            elif isinstance(event, Call):
+            elif isinstance(event, ToolCall):
                 call = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": vars(event)}
                 yield index, {"tool_calls": [call | {"index": calls[index]}]}, None
                 calls[index] += 1
@@ -132,13 +133,14 @@ class Exchange:
         return {"index": index, **body, "logprobs": None, "finish_reason": reason}
 
     def _usage(self) -> Json:
-        firsts = self.jobs[:: self.request.n]
-        prompt, completion = sum(job.prompt_length for job in firsts), sum(job.generated for job in self.jobs)
+        firsts = self.sequences[:: self.request.n]
+        prompt = sum(sequence.prompt_length for sequence in firsts)
+        completion = sum(sequence.generated for sequence in self.sequences)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(job.reused for job in firsts)},
+            "prompt_tokens_details": {"cached_tokens": sum(sequence.reused for sequence in firsts)},
         }
 
 

@@ -1,4 +1,4 @@
-"""What /metrics reports. The batcher's and the pager's own totals are read at each scrape."""
+"""What /metrics reports. The scheduler's and the pager's own totals are read at each scrape."""
 
 from collections.abc import Iterator
 
@@ -43,7 +43,7 @@ class Metrics:
             yield CounterMetricFamily(f"pagemoe_pager_{name}", meaning, stats[name])
         for name, meaning, value in (
             ("running", "Sequences in the batch", running),
-            ("waiting", "Sequences in the queue", max(0, len(scheduler.jobs) - running)),
+            ("waiting", "Sequences in the queue", max(0, len(scheduler.sequences) - running)),
             ("cache_tokens", "Tokens in KV caches, kept prefixes included", scheduler.cache_tokens),
             ("cache_tokens_limit", "Tokens that KV caches may hold", scheduler.limits.cache_tokens),
             ("pager_slots", "Experts that the device holds at once", stats.slots),

@@ -126,7 +126,7 @@ _Stop = Annotated[str, Field(max_length=STOP_CHARACTERS)]
 _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 
 
-class Request(_Object):
+class _SharedOptions(_Object):
     model_config = ConfigDict(extra="allow")  # `parse` judges the extras
 
     model: str | None = None
@@ -146,7 +146,7 @@ class Request(_Object):
     logit_bias: dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]] = {}
 
 
-class ChatRequest(Request):
+class ChatRequest(_SharedOptions):
     messages: list[_Message] = Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
     max_completion_tokens: _Count | None = None
     tools: list[Annotated[dict[str, Any], AfterValidator(_checked_tool)]] = Field([], max_length=MOST_TOOLS)
@@ -156,7 +156,7 @@ class ChatRequest(Request):
     chat_template_kwargs: dict[str, Any] = {}
 
 
-class CompletionRequest(Request):
+class CompletionRequest(_SharedOptions):
     prompt: Annotated[
         list[str | Annotated[list[int], Field(fail_fast=True)]],
         BeforeValidator(_listed),
@@ -166,7 +166,7 @@ class CompletionRequest(Request):
     echo: bool = False
 
 
-Parsed = TypeVar("Parsed", bound=Request)
+Parsed = TypeVar("Parsed", bound=_SharedOptions)
 
 
 def parse(kind: type[Parsed], body: bytes) -> Parsed:

@@ -4,6 +4,7 @@ import io
 import os
 import re
 import select
+import shutil
 import subprocess
 import sys
 
@@ -16,9 +17,9 @@ SYSTEM = [{"role": "system", "content": "Be brief"}]
 
 @pytest.fixture
 def chat(talker, monkeypatch):
-    def chat(typed, *words):
+    def chat(typed, *words, source=talker):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode()), encoding="ascii"))
-        return cli("chat", talker, "--device", "cpu", "--resident", 3, *words)
+        return cli("chat", source, "--device", "cpu", "--resident", 3, *words)
 
     return chat
 
@@ -48,6 +49,18 @@ def test_sampling_flags_give_the_reply_of_generate(chat, talker):
         == cli("generate", talker, "--prompt", "Dice", *flags).out
         != chat("Dice", *flags[-2:]).out
     )
+
+
+def test_the_generation_config_binds_chat_as_it_binds_generate(chat, talker, tmp_path):
+    source = shutil.copytree(talker, tmp_path / "model")
+    (source / "generation_config.json").write_text('{"no_repeat_ngram_size": 1}')
+    expected = stock_text(talker, user("Dice"), 12, no_repeat_ngram_size=1)
+    assert (
+        chat("Dice", "--max-new-tokens", 12, source=source).out
+        == expected + "\n"
+        != chat("Dice", "--max-new-tokens", 12).out
+    )
+    assert cli("generate", source, "--prompt", "Dice", "--max-new-tokens", 12).out == expected + "\n"
 
 
 def test_old_turns_are_dropped_to_fit_and_a_message_that_cannot_fit_is_refused(chat, talker):

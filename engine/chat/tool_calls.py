@@ -11,12 +11,12 @@ _PARAMETER = re.compile(r"<parameter=([^>\s]+)>\n?(.*?)\n?</parameter>", re.DOTA
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     name: str
     arguments: str  # a JSON object
 
 
-def parse_calls(text: str, tools: Sequence[dict[str, Any]], name: str | None = None) -> list[Call]:
+def parse_tool_calls(text: str, tools: Sequence[dict[str, Any]], name: str | None = None) -> list[ToolCall]:
     """A JSON call, a list of them, Qwen3-Coder's tags, or just the arguments of `name`. Empty if it is none."""
     try:
         if name is not None:
@@ -31,14 +31,14 @@ def parse_calls(text: str, tools: Sequence[dict[str, Any]], name: str | None = N
         return []
 
 
-def _call(item: Any) -> Call:
+def _call(item: Any) -> ToolCall:
     if not isinstance(item, dict) or not isinstance(item.get("name"), str):
         raise ValueError("a call needs a name")
     arguments = item.get("arguments", item.get("parameters", {}))
     arguments = json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments
     if not isinstance(arguments, dict):
         raise ValueError("a call's arguments are an object")
-    return Call(item["name"], json.dumps(arguments, ensure_ascii=False, allow_nan=False))
+    return ToolCall(item["name"], json.dumps(arguments, ensure_ascii=False, allow_nan=False))
 
 
 def _typed(value: str, tools: Sequence[dict[str, Any]], name: str, key: str) -> Any:
