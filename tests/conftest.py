@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 import transformers
+from stand_in.child import delegate
 
 from support import save_stock
 
@@ -15,6 +16,8 @@ transformers.utils.logging.disable_progress_bar()
 
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.get_closest_marker("stand_in"):
+            delegate(item)
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("hub") and not os.environ.get("PAGEMOE_TEST_HUB"):
@@ -27,7 +30,7 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_protocol(item):
     """Tests that were not written for a GPU, and their fixtures and children, must not find one by `--device auto`."""
     with pytest.MonkeyPatch.context() as patch:
-        if torch.cuda.is_available() and not any(map(item.get_closest_marker, ("cuda", "kernels"))):
+        if torch.cuda.is_available() and not any(map(item.get_closest_marker, ("cuda", "kernels", "stand_in"))):
             patch.setenv("CUDA_VISIBLE_DEVICES", "")
             for name, answer in (("is_available", False), ("is_initialized", False), ("device_count", 0)):
                 patch.setattr(torch.cuda, name, lambda answer=answer: answer)

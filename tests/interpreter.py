@@ -18,6 +18,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 _LOCK = threading.RLock()  # the interpreter patches modules
 _NOTHING = SimpleNamespace(restore=lambda: None)
 _patch_language, _convert = interpreter._patch_lang, interpreter._convert_float
+_dot = interpreter.InterpreterBuilder.create_dot
 
 
 @functools.cache
@@ -34,6 +35,11 @@ def _convert_as_a_gpu_does(data, source, target, rounding):
     return _convert(data, source, target, rounding)
 
 
+def _widening_dot(builder, left, right, *rest):
+    """Triton 3.6's interpreter multiplies bf16 as integers."""
+    return _dot(builder, builder.cast_impl(left, tl.float32), builder.cast_impl(right, tl.float32), *rest)
+
+
 @contextmanager
 def interpreting():
     """Yields `run(kernel, grid, *arguments, **constants)`. The language is patched once, and not at every call."""
@@ -45,6 +51,9 @@ def interpreting():
         stack.callback(_patch_language(SimpleNamespace(__globals__={"tl": tl, "core": tl.core})).restore)
         stack.enter_context(mock.patch.object(interpreter, "_patch_lang", lambda _: _NOTHING))
         stack.enter_context(mock.patch.object(interpreter, "_convert_float", _convert_as_a_gpu_does))
+        stack.enter_context(mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _widening_dot))
+        # Under numpy 2.4 it cannot loop up to a variable.
+        stack.enter_context(mock.patch.object(tl.tensor, "__index__", lambda self: self.handle.data.item()))
         # Half of the time goes to overflow checks that only a debug build would act on.
         stack.enter_context(mock.patch.object(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None))
         stack.enter_context(mock.patch.object(JITFunction, "__call__", call))
