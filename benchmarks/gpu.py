@@ -72,15 +72,17 @@ class Bench:
     def paged(self, name: str, *, decoding: bool = False, host_share: float | None = None, **options: Any) -> Any:
         """`host_share` is the part of the experts that host memory has room for."""
         loader = ModelLoader(self.folder / name, self.device, workdir=self.folder, **options)
-        frames = None if host_share is None else int(host_share * loader.pager.experts)
+        frames = None if host_share is None else int(host_share * loader.pager.cache.experts)
         if self.tiny and decoding:
             sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
             gpu = importlib.import_module("fake_gpu").FakeGpu()
             return importlib.import_module("graph_support").build_on(gpu, self.folder / name, frames=frames, **options)
         if frames is not None:
-            planner = loader.pager.planner
+            planner = loader.pager.cache.planner
             others = sum(row.host for row in planner.plan.rows if row.label != "experts")
-            planner.budget = replace(planner.budget, host_memory=others + frames * loader.pager.weights.slot_bytes)
+            planner.budget = replace(
+                planner.budget, host_memory=others + frames * loader.pager.cache.weights.slot_bytes
+            )
         return loader.build()
 
     def row(self, label: str, rate: Rate | None, limit: float | None = None, target: float | None = None) -> list[Any]:

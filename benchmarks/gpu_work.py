@@ -43,7 +43,7 @@ class Meter:
     def _now(self) -> np.ndarray:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        stats = [(pager.stats(), pager.weights.slot_bytes) for pager in self._pagers]
+        stats = [(pager.stats(), pager.cache.weights.slot_bytes) for pager in self._pagers]
         link = sum((s.misses - s.prefetch_hits + s.prefetched) * size for s, size in stats)
         return np.array([time.perf_counter(), link, sum(s.bytes_read for s, _ in stats)])
 
@@ -116,7 +116,7 @@ def routed_as(routes: np.ndarray, model: Any) -> Iterator[Callable[[int], object
     )
     biases, own = biases.to(model.device, model.dtype), Layer.scores
     bias = torch.zeros_like(biases[0])
-    with mock.patch.object(Layer, "scores", lambda layer, normed: own(layer, normed) + bias[layer.bank.layer]):
+    with mock.patch.object(Layer, "scores", lambda layer, normed: own(layer, normed) + bias[layer.local.index]):
         model.graph_decoding.prepare(model)  # while there is no bias, since it checks itself against the modules
         yield lambda step: bias.copy_(biases[step % len(biases)])
 

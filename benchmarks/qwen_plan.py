@@ -38,8 +38,8 @@ def write_hollow_checkpoint(folder: Path) -> None:
 
 def row(folder: Path, recipe: Recipe) -> list[object]:
     loader = loader_for(folder, recipe, {"device": "cpu"})
-    loader.pager.planner._machine = MACHINE
-    plan, cost = loader.pager.planner.solve(workload_for(loader, recipe)), cost_of(loader, recipe)
+    loader.pager.cache.planner._machine = MACHINE
+    plan, cost = loader.pager.cache.planner.solve(workload_for(loader, recipe)), cost_of(loader, recipe)
     sizes = plan.total("device"), plan.total("host"), cost.scratch, cost.save, cost.per_step
     return [plan.slots["weights"], plan.frames["weights"], *map(format_size, sizes)]
 

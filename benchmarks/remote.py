@@ -74,13 +74,13 @@ def overhead(options: argparse.Namespace) -> None:
 
     with server(options.model, "--layers", "0", environment={}) as address, bare_grpc() as bare, torch.no_grad():
         models = [pagemoe.build_paged(options.model, "cpu", trainable=None, remote=r) for r in ([], [address])]
-        layers, top_k = [model.pager.layers[0] for model in models], models[0].pager.planner.trunk.top_k
+        layers, top_k = [model.pager.layers[0] for model in models], models[0].pager.cache.planner.trunk.top_k
         rows = []
         for method, tokens in (("forward", 1), ("backward", 1), ("forward", 32), ("forward", 512)):
             hidden = torch.randn(tokens, layers[0].input_size, dtype=models[0].dtype)
             scores, index = torch.randn(tokens, layers[0].count).topk(top_k)
             inputs = hidden, index, scores.softmax(-1), *((hidden, False) if method == "backward" else ())
-            calls = [partial(getattr(bank, method), *inputs) for bank in layers]
+            calls = [partial(getattr(m.pager.dispatchers[0], method), m.pager.step, *inputs) for m in models]
             torch.testing.assert_close(calls[1](), calls[0](), rtol=0, atol=0)
             here, there, floor = times_ms([*calls, partial(bare, bytes(hidden.nbytes))], options.seconds)
             rows.append((method, tokens, here, there, there - here, floor))

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from rich import box
@@ -18,6 +18,11 @@ from pagemoe.cli.signals import unwinding_on_signals
 from pagemoe.options import QUANTISATIONS, Recipe
 from pagemoe.pager.errors import PagemoeError, PlanError
 from pagemoe.units import format_size
+
+if TYPE_CHECKING:
+    from pagemoe.loader.build import ModelLoader
+    from pagemoe.loader.model import PagedCausalLM
+    from pagemoe.memory.plan import Plan
 
 Show = Callable[[Any], None]
 _BUDGETS = ("device", "resident", "device_memory", "host_memory", "max_context")
@@ -73,30 +78,30 @@ def _pack(source: str, out: Path, quant: str | None, int8_trunk: bool, options: 
     return {"path": str(out), "bytes_written": size}
 
 
-def _check(model: Any, show: Show) -> dict[str, Any]:
+def _check(model: "PagedCausalLM", show: Show) -> dict[str, Any]:
     import torch
 
     pager = model.pager
     with torch.no_grad():
-        probe = torch.arange(min(4, pager.planner.max_context or 4), device=model.device)[None]
+        probe = torch.arange(min(4, pager.cache.planner.max_context or 4), device=model.device)[None]
         if not model(probe).logits.isfinite().all():
             raise PagemoeError(
                 "the model loads, but its logits are not finite; try `pagemoe verify` or another --dtype"
             )
     dtype = str(model.provenance.dtype).removeprefix("torch.")
-    stored = next((bank.maths.format.name for bank in pager.layers.values() if bank.maths.format), dtype)
+    stored = next((layer.maths.format.name for layer in pager.layers.values() if layer.maths.format), dtype)
     show(
-        f"{model.config.model_type} in {dtype} on {model.device}: {pager.experts} {stored} experts of "
-        f"{format_size(pager.weights.slot_bytes)} in {len(pager.layers)} layers. The forward pass is sound."
+        f"{model.config.model_type} in {dtype} on {model.device}: {pager.cache.experts} {stored} experts of "
+        f"{format_size(pager.cache.weights.slot_bytes)} in {len(pager.layers)} layers. The forward pass is sound."
     )
-    return {"model_type": model.config.model_type, "device": str(model.device), "experts": pager.experts}
+    return {"model_type": model.config.model_type, "device": str(model.device), "experts": pager.cache.experts}
 
 
-def _plan_generating(model: Any, show: Show) -> dict[str, Any]:
+def _plan_generating(model: "PagedCausalLM", show: Show) -> dict[str, Any]:
     from pagemoe.decode.estimate import estimate_decoding
     from pagemoe.decode.paths import path_of
 
-    planner, estimate = model.pager.planner, estimate_decoding(model)
+    planner, estimate = model.pager.cache.planner, estimate_decoding(model)
     show(_table(f"Generating, {planner.workload.context} tokens of context", planner.plan, model.device))
     outlook = "Every expert fits in memory, so it does not limit decoding."
     if estimate.decode_tok_s is not None:
@@ -110,12 +115,12 @@ def _plan_generating(model: Any, show: Show) -> dict[str, Any]:
     return {"generating": _totals(planner.plan), "estimate": asdict(estimate), "decoding": path.name}
 
 
-def _plan_training(loader: Any, recipe: Recipe, show: Show) -> dict[str, Any]:
+def _plan_training(loader: "ModelLoader", recipe: Recipe, show: Show) -> dict[str, Any]:
     from pagemoe.training.setup import cost_of, workload_for
 
     title = f"Training {recipe.trainable} with {recipe.optimizer}, {recipe.micro_batch_size} x {recipe.seq_len} tokens"
     try:
-        plan, cost = loader.pager.planner.solve(workload_for(loader, recipe)), cost_of(loader, recipe)
+        plan, cost = loader.pager.cache.planner.solve(workload_for(loader, recipe)), cost_of(loader, recipe)
     except PagemoeError as error:
         show(f"\n{title}: {error.reason if isinstance(error, PlanError) else error}.")
         return {"training": None}
@@ -127,11 +132,11 @@ def _plan_training(loader: Any, recipe: Recipe, show: Show) -> dict[str, Any]:
     return {"training": _totals(plan) | {f"{name}_bytes": size for name, size in asdict(cost).items()}}
 
 
-def _totals(plan: Any) -> dict[str, int]:
+def _totals(plan: "Plan") -> dict[str, int]:
     return {"slots": plan.slots["weights"]} | {f"{tier}_bytes": plan.total(tier) for tier in ("device", "host", "disk")}
 
 
-def _table(title: str, plan: Any, device: Any) -> Table:
+def _table(title: str, plan: "Plan", device: Any) -> Table:
     tiers: dict[str, tuple[str, ...]]
     tiers = {"RAM": ("device", "host")} if device.type == "cpu" else {"GPU": ("device",), "RAM": ("host",)}
     tiers["Disk"] = ("disk",)

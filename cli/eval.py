@@ -59,16 +59,16 @@ def _measure(
         with parallel.together():
             loader = ModelLoader(source, trainable=None, **options)
             parallel.place(loader.pager)
-            tokenizer, workdir = load_tokenizer(loader.checkpoint.folder), loader.pager.workdir()
+            tokenizer, workdir = load_tokenizer(loader.checkpoint.folder), loader.pager.cache.workdir()
             reading = bars.phase("Reading data")
-            vocabulary = loader.pager.planner.trunk.vocabulary
+            vocabulary = loader.pager.cache.planner.trunk.vocabulary
             dataset = load_dataset(
                 data, tokenizer, seq_len=seq_len, workdir=workdir, progress=reading, now=now, vocabulary=vocabulary
             )
             warn_of_cuts(stack.enter_context(dataset), bars.note)
             smaller = [({"batch_size": rows}, workload(rows)) for rows in halvings(batch_size)]
             model = loader.build(workload(batch_size), smaller)
-        parallel.agree_on(loader.source)
+        parallel.agree({"SOURCE": loader.source.fingerprint()})
         parallel.agree({"--data": dataset.fingerprint, "--seq-len": seq_len, "--batch-size": batch_size})
         parallel.adopt(model)
         return evaluate(model, dataset, batch_size, bars.phase("Evaluating")), model.pager

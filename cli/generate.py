@@ -1,6 +1,7 @@
 """`pagemoe generate`."""
 
 import sys
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -70,10 +71,10 @@ def _generate(
     sampling = SamplingParams(**take_given(Sampling, options))
     loader = ModelLoader(source, trainable=None, **options)
     parallel.place(loader.pager)
-    parallel.agree_on(loader.source)
+    parallel.agree({"SOURCE": loader.source.fingerprint()})
     tokenizer = load_tokenizer(loader.checkpoint.folder)
     ids = encode_prompt(tokenizer, prompt, raw=raw, system=system)
-    check_tokens(tokenizer, loader.pager.planner.trunk.vocabulary, ids)
+    check_tokens(tokenizer, loader.pager.cache.planner.trunk.vocabulary, ids)
     needed = len(ids) + sampling.max_new_tokens
     if needed > (context := options["max_context"] or needed):
         raise PagemoeError(f"the prompt and --max-new-tokens come to {needed} tokens; raise --max-context to that")
@@ -93,7 +94,8 @@ def _generate(
             captured(1, 1)
     trace = Trace(model.pager) if routes or report else None
     raw = raw or not tokenizer.chat_template
-    generation = parallel.lead(model, partial(generate_text, model, tokenizer, ids, sampling, write, raw=raw))
+    with trace.watching() if trace else nullcontext():
+        generation = parallel.lead(model, partial(generate_text, model, tokenizer, ids, sampling, write, raw=raw))
     if generation is None:
         report_ranks(model.pager)
         return

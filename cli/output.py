@@ -63,7 +63,7 @@ def report_pager(pager: Any) -> dict[str, Any]:
     """Print the pager's statistics, and return them for `--json`."""
     from pagemoe.memory.machine import peak_rss
 
-    stats, experts, peak = pager.stats(), pager.experts, peak_rss()
+    stats, experts, peak = pager.stats(), pager.cache.experts, peak_rss()
     note(
         f"pager: {stats.slots} slots for {experts} experts, {stats.hit_rate:.0%} hits, "
         f"{format_size(stats.bytes_read)} read, {format_size(stats.bytes_written)} spilled, "

@@ -59,7 +59,7 @@ def command(source: str, layers: range | None, **options: Any) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: server.stop())
     note(
-        f"{pager.local_experts} experts of {offer.model}, with {pager.stats().slots} slots. A call may have "
+        f"{pager.cache.local_experts} experts of {offer.model}, with {pager.stats().slots} slots. A call may have "
         f"{offer.max_tokens} tokens and {format_size(hosted.max_message)}, and {listening.max_queue} may wait."
     )
     if not listening.on_loopback and listening.tls_cert is None:

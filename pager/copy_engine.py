@@ -1,4 +1,4 @@
-"""The link between pinned host memory and a CUDA device."""
+"""Copies over PCIe, between pinned host memory and a CUDA device."""
 
 from typing import Any, Protocol
 
@@ -6,6 +6,8 @@ import torch
 
 
 class CopyEngine(Protocol):
+    device: torch.device
+
     def pin(self, memory: torch.Tensor) -> None: ...
 
     def unpin(self, memory: torch.Tensor) -> None: ...

@@ -17,7 +17,7 @@ _BUFFERED_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerPages:
     """The pages of one layer. Without an `origin`, a page exists only once it has been written."""
 
     layout: PageLayout
@@ -32,7 +32,7 @@ class DiskTier:
     """
 
     def __init__(self, workers: Workers, counters: Counters, workdir: Callable[[], Path]) -> None:
-        self.layers: dict[int, Layer] = {}
+        self.layers: dict[int, LayerPages] = {}
         self._workers, self._counters, self._workdir = workers, counters, workdir
         self._current: dict[Key, Origin] = {}
         self._places: dict[Key, SpilledPage] = {}

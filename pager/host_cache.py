@@ -17,8 +17,8 @@ from pagemoe.pager.workers import Transfer, Workers
 class HostCache:
     """Stands in for a `DiskTier`, and keeps in its frames what passes through.
 
-    Only jobs touch a frame, and each follows the one before, so a frame can be reassigned while
-    it is busy. It is pinned in the table meanwhile only so that idle frames are taken first.
+    Only transfers touch a frame, and each follows the one before, so a frame can be reassigned while
+    it is busy. It is referenced in the table meanwhile only so that idle frames are taken first.
     """
 
     def __init__(self, store: DiskTier, workers: Workers, copy_engine: CopyEngine, *, frames: int, size: int) -> None:

@@ -57,14 +57,14 @@ class PageTable:
         self._worth[slots] = 0.0 if rates is None else rates[self._expert[slots]]
 
     def victim(self, *, speculative: bool = False) -> int | None:
-        """The slot to fill next, or None if all are pinned. A speculative fill spares expected pages too."""
+        """The slot to fill next, or None if all are referenced. A speculative fill spares expected pages too."""
         worth = self._worth if self.favoured is None else np.where(self._layer == self.favoured, _FAVOURED, self._worth)
         worth = np.where(self._refs > 0, np.inf, worth)
         slot = int(worth.argmin())
         return slot if worth[slot] < (_EXPECTED if speculative else np.inf) else None
 
     def place(self, key: Key, slot: int) -> None:
-        """Put `key` in `slot`. The slot's page, if any, must be clean and unpinned."""
+        """Put `key` in `slot`. The slot's page, if any, must be clean and unreferenced."""
         previous = self.key_of[slot]
         assert key not in self.slot_of and not self._refs[slot] and previous not in self.dirty
         if previous is not None:
@@ -75,7 +75,7 @@ class PageTable:
         self._worth[slot] = 0.0 if rates is None else rates[key[1]]
 
     def drop(self, key: Key) -> None:
-        """Forget a page, even a dirty one. Its slot is free once it is unpinned."""
+        """Forget a page, even a dirty one. Its slot is free once nothing refers to it."""
         slot = self.slot_of.pop(key, None)
         if slot is not None:
             self.dirty.discard(key)

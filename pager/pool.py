@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 
 from pagemoe.pager.copy_engine import CopyEngine
-from pagemoe.pager.disk_tier import DiskTier, Layer
+from pagemoe.pager.disk_tier import DiskTier, LayerPages
 from pagemoe.pager.host_cache import HostCache
 from pagemoe.pager.layout import Key, Tensors
 from pagemoe.pager.origins import Origin
@@ -20,7 +20,6 @@ from pagemoe.pager.stats import Counters
 from pagemoe.pager.workers import Workers
 
 _PRELOAD_AHEAD = 8
-_Pinned = deque[tuple[Key, int]]
 
 
 class Page(NamedTuple):
@@ -62,7 +61,7 @@ class Pool:
         return self._host
 
     @property
-    def layers(self) -> dict[int, Layer]:
+    def layers(self) -> dict[int, LayerPages]:
         return self.store.layers
 
     @property
@@ -72,7 +71,7 @@ class Pool:
     def exists(self, key: Key) -> bool:
         return key in self.versions or self.layers[key[0]].origin is not None
 
-    def define(self, index: int, layer: Layer) -> None:
+    def define(self, index: int, layer: LayerPages) -> None:
         """Add a layer, or change its dtypes. Call `allocate` before the next use."""
         self.release()
         self.layers[index] = layer
@@ -120,63 +119,24 @@ class Pool:
     def stream(
         self, keys: Sequence[Key], *, write: bool = False, window: int | None = None
     ) -> Iterator[Iterator[Page]]:
-        """Yield distinct pages in the order given, each loaded once and pinned until the next is taken.
+        """A `Stream`'s pages in the order given, each valid until the next is taken."""
 
-        Later pages load meanwhile: `window` of them, or as many as there are slots. When the slots
-        are fewer than the pages, each one that is freed starts the next wave's load at once.
-        """
+        def pages(stream: Stream) -> Iterator[Page]:
+            for key in keys:
+                yield stream.open(key)
+                stream.release([key])
 
-        def pages(pinned: _Pinned, admit: Callable[[], None]) -> Iterator[Page]:
-            while pinned:
-                yield self._open(*pinned[0], write=write)
-                self._unpin(*pinned.popleft())
-                admit()
+        with Stream(self, keys, write=write, window=window) as stream:
+            yield pages(stream)
 
-        with self._admitting(keys, window) as window_of_pages:
-            yield pages(*window_of_pages)
-
-    @contextmanager
-    def groups(self, groups: Sequence[Sequence[Key]], *, write: bool = False) -> Iterator[Iterator[list[Page]]]:
-        """As `stream`, a group of pages at a time. No group may outnumber the slots."""
-
-        def pages(pinned: _Pinned, admit: Callable[[], None]) -> Iterator[list[Page]]:
-            for group in groups:
-                yield [self._open(*pinned[number], write=write) for number in range(len(group))]
-                for _ in group:
-                    self._unpin(*pinned.popleft())
-                admit()
-
-        with self._admitting([key for group in groups for key in group], None) as window_of_pages:
-            yield pages(*window_of_pages)
-
-    @contextmanager
-    def waves(self, keys: Sequence[Key]) -> Iterator[Iterator[dict[Key, int]]]:
-        """As `stream`, for reading, but yields the slot addresses of all the pages that have arrived at once."""
-
-        def waves(pinned: _Pinned, admit: Callable[[], None]) -> Iterator[dict[Key, int]]:
-            while pinned:
-                wave = [entry for entry in pinned if self.slots[entry[1]].idle] or [pinned[0]]
-                for key, slot in wave:
-                    self._await(key, slot, fresh=False)
-                yield {key: self.slots[slot].address for key, slot in wave}
-                for entry in wave:
-                    pinned.remove(entry)
-                    self._unpin(*entry)
-                admit()
-
-        with self._admitting(keys, None) as window_of_pages:
-            yield waves(*window_of_pages)
-
-    def addresses_if_ready(self, keys: Sequence[Key]) -> list[int] | None:
+    def slots_if_ready(self, keys: Sequence[Key]) -> list[Slot] | None:
         """The short cut for a pool that never evicts: where these pages are, if every one has been used before."""
-        addresses = []
-        for key in keys:
-            index = self.table.slot_of.get(key)
-            if index is None or self.slots[index].job is not None:
-                return None
-            addresses.append(self.slots[index].address)
+        slot_of = self.table.slot_of
+        slots = [self.slots[slot_of[key]] for key in keys if key in slot_of]
+        if len(slots) < len(keys) or any(slot.job is not None for slot in slots):
+            return None
         self.counters.hits += len(keys)
-        return addresses
+        return slots
 
     def preload(self, keys: Sequence[Key]) -> Iterator[int]:
         """Read pages into the free slots of an idle pool, yielding how many have arrived. They are not uses."""
@@ -185,7 +145,7 @@ class Pool:
             for later, free in places[done - 1 : done + _PRELOAD_AHEAD]:
                 if later not in self.table.slot_of:
                     self._fill(later, free)
-            self._await(key, slot, fresh=False)
+            self._await(key, self.slots[slot])
             yield done
 
     def settle(self, keys: Sequence[Key]) -> list[int] | None:
@@ -196,7 +156,7 @@ class Pool:
         """
         self._workers.check()
         for key, slot in list(self.table.slot_of.items()):
-            self._await(key, slot, fresh=False)
+            self._await(key, self.slots[slot])
         self._speculative.clear()
         frames = None
         if len(self.slots) >= len(keys):
@@ -281,24 +241,6 @@ class Pool:
     def _tier(self) -> DiskTier | HostCache:
         return self._host or self.store
 
-    @contextmanager
-    def _admitting(self, keys: Sequence[Key], window: int | None) -> Iterator[tuple[_Pinned, Callable[[], None]]]:
-        """The pages now pinned, and the function that pins and loads more once some have been let go."""
-        self._workers.check()
-        waiting, pinned = deque(keys), _Pinned()
-
-        def admit() -> None:
-            while waiting and len(pinned) != window and (slot := self._acquire(waiting[0])) is not None:
-                pinned.append((waiting.popleft(), slot))
-            assert pinned or not waiting, "another stream holds every slot"
-
-        try:
-            admit()
-            yield pinned, admit
-        finally:
-            while pinned:
-                self._unpin(*pinned.popleft())
-
     def _bump(self, key: Key) -> None:
         self._clock += 1
         self.versions[key] = self._clock
@@ -332,16 +274,7 @@ class Pool:
         self.table.place(key, slot)
         self.counters.peak_resident = max(self.counters.peak_resident, len(self.table.slot_of))
 
-    def _open(self, key: Key, index: int, *, write: bool) -> Page:
-        slot, fresh = self.slots[index], not self.exists(key)
-        assert write or not fresh, f"page {key} was never written"
-        self._await(key, index, fresh=fresh)
-        if write:
-            self.mark_changed(key)
-        return Page(key, slot.views(self.layers[key[0]].layout), fresh)
-
-    def _await(self, key: Key, index: int, *, fresh: bool) -> None:
-        slot = self.slots[index]
+    def _await(self, key: Key, slot: Slot, *, fresh: bool = False) -> None:
         if slot.job is not None:
             start = time.perf_counter()
             if slot.read is not None:
@@ -355,9 +288,55 @@ class Pool:
                 self.table.drop(key)
                 raise error
 
-    def _unpin(self, key: Key, slot: int) -> None:
+    def _unref(self, key: Key, slot: int) -> None:
         self.table.unref(slot)
         if self._copy_engine is not None:
             self.slots[slot].used = self._copy_engine.mark()
         if not self.exists(key):  # a slot was set aside for it, but the stream ended first
             self.table.drop(key)
+
+
+class Stream:
+    """Loads distinct pages in the order given, each once, and keeps each in its slot until it is released.
+
+    It holds `window` pages at a time, or as many as there are slots. Each release starts the next load at once.
+    """
+
+    def __init__(self, pool: Pool, keys: Sequence[Key], *, write: bool = False, window: int | None = None) -> None:
+        self.held: dict[Key, Slot] = {}  # loading or loaded, earliest first
+        self._pool, self._waiting, self._write, self._window = pool, deque(keys), write, window
+
+    def __enter__(self) -> Self:
+        self._pool._workers.check()
+        try:
+            self.release(())
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._waiting.clear()
+        self.release(list(self.held))
+
+    def arrived(self, keys: Iterable[Key]) -> list[Key]:
+        """Those that `open` would not wait for."""
+        return [key for key in keys if key in self.held and self.held[key].idle]
+
+    def open(self, key: Key) -> Page:
+        """Wait for a page that is held."""
+        pool, slot = self._pool, self.held[key]
+        fresh = not pool.exists(key)
+        assert self._write or not fresh, f"page {key} was never written"
+        pool._await(key, slot, fresh=fresh)
+        if self._write:
+            pool.mark_changed(key)
+        return Page(key, slot.views(pool.layers[key[0]].layout), fresh)
+
+    def release(self, keys: Iterable[Key]) -> None:
+        pool, held, waiting = self._pool, self.held, self._waiting
+        for key in keys:
+            pool._unref(key, held.pop(key).index)
+        while waiting and len(held) != self._window and (slot := pool._acquire(waiting[0])) is not None:
+            held[waiting.popleft()] = pool.slots[slot]
+        assert held or not waiting, "another stream holds every slot"

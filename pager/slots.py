@@ -10,10 +10,10 @@ from pagemoe.pager.workers import Transfer
 
 
 class Slot:
-    __slots__ = ("_views", "address", "buffer", "job", "read", "used")
+    __slots__ = ("_views", "address", "buffer", "index", "job", "read", "used")
 
-    def __init__(self, buffer: torch.Tensor) -> None:
-        self.buffer, self.address = buffer, buffer.data_ptr()
+    def __init__(self, index: int, buffer: torch.Tensor) -> None:
+        self.index, self.buffer, self.address = index, buffer, buffer.data_ptr()
         self.job: Transfer | None = None  # the last transfer to or from this slot; the next must follow it
         self.read: Transfer | None = None  # on a GPU, the disk read that `job` waits for
         self.used: Any = None  # on a GPU, the event after the last kernel that touched this slot
@@ -39,7 +39,7 @@ def allocate_slots(count: int, size: int, device: torch.device) -> tuple[torch.T
         else:
             torch.cuda.empty_cache()  # or an earlier plan's slots stay reserved, and are split up by small tensors
             memory = torch.empty(count * size, dtype=torch.uint8, device=device)
-        return memory, [Slot(memory[index * size : (index + 1) * size]) for index in range(count)]
+        return memory, [Slot(index, memory[index * size : (index + 1) * size]) for index in range(count)]
 
 
 def drain(slots: list[Slot]) -> None:

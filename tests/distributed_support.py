@@ -126,7 +126,7 @@ def own_gradients(model, ranks):
         module = model.get_submodule(prefix)
         found.pop(f"{prefix}.anchor".lstrip("."), None)
         grads = [module.pager.grad(module.layer, expert) for expert in held]
-        for name, spec in module.pager.gradients.pool.layers[module.layer].layout.specs.items():
+        for name, spec in module.pager.cache.gradients.pool.layers[module.layer].layout.specs.items():
             stack = [torch.zeros(spec.shape, dtype=spec.dtype) if grad is None else grad[name] for grad in grads]
             found[f"{prefix}.{name}".lstrip(".")] = torch.stack(stack)
     return found

@@ -12,7 +12,7 @@ import torch
 from fake_link import FakeCopyEngine
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pagemoe.kernels import selfcheck
+from pagemoe.kernels import backends
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
@@ -26,16 +26,16 @@ KERNEL_MARKS = [
 @contextlib.contextmanager
 def kernels_in_use():
     """Make the engine take its GPU path on `DEVICE`. Yields the names of the kernels launched."""
-    launched, launch = [], selfcheck.launch
+    launched, launch = [], backends.launch
 
     def counted(kernel, *arguments, **options):
         launched.append(kernel.__name__)
         launch(kernel, *arguments, **options)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(selfcheck, "launch", counted))
+        stack.enter_context(mock.patch.object(backends, "launch", counted))
         if not ON_GPU:
-            stack.enter_context(mock.patch.object(selfcheck, "runs_triton", lambda device: True))
+            stack.enter_context(mock.patch.object(backends, "runs_triton", lambda device: True))
             launch = stack.enter_context(_interpreting_products())
         yield launched
 
@@ -72,19 +72,19 @@ class LateGpu(FakeCopyEngine, TorchDispatchMode):
 
     def adopt(self, pager):
         """Plan for this pager as for a GPU's, with a host cache."""
-        planner = pager.planner
+        planner = pager.cache.planner
         assert planner.plan
-        planner._machine, pager.copy_engine = replace(planner._machine, device=1 << 32), self
+        planner._machine, pager.cache.copy_engine = replace(planner._machine, device=1 << 32), self
         planner.invalidate()
 
     @contextlib.contextmanager
     def running(self):
-        launch = selfcheck.launch
+        launch = backends.launch
 
         def late(*arguments, **options):
             self._queued.append(self._stream.submit(lambda: (self._dawdle(), launch(*arguments, **options))))
 
-        with mock.patch.object(selfcheck, "launch", late), self:
+        with mock.patch.object(backends, "launch", late), self:
             yield
             self.synchronize()
 

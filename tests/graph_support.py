@@ -39,14 +39,14 @@ def save_small(folder, family="qwen3_moe", **changes):
 def build_on(gpu, folder, *, frames=None, **options):
     """On CUDA if `gpu` is None. `frames` is the number of experts that host memory has room for."""
     loader = ModelLoader(folder, "cuda" if gpu is None else "cpu", **{"max_context": 256} | options)
-    planner = loader.pager.planner
+    planner = loader.pager.cache.planner
     planner._machine = Machine(16 * GIB, 4 * GIB, GIB)
     if frames is not None:
         others = sum(row.host for row in planner.plan.rows if row.label != "experts")
-        planner.budget = replace(planner.budget, host_memory=others + frames * loader.pager.weights.slot_bytes)
+        planner.budget = replace(planner.budget, host_memory=others + frames * loader.pager.cache.weights.slot_bytes)
     model = loader.build()
     if gpu is not None:
-        model.pager.copy_engine, model.graph_decoding = gpu.copy_engine, GraphDecoding(lambda _: gpu, kind="cpu")
+        model.pager.cache.copy_engine, model.graph_decoding = gpu.copy_engine, GraphDecoding(lambda _: gpu, kind="cpu")
         for module in model.modules():  # these call the CPU's kernels, which the fake cannot record
             vars(module).pop("forward", None)
     return model
@@ -62,7 +62,7 @@ def module_passes(model, count):
 
 def assert_pool_is_sound(model):
     """The table agrees with itself, and each slot holds the bytes of the page that the table names."""
-    pool = model.pager.weights
+    pool = model.pager.cache.weights
     pool.table.check()
     for key in set(pool.table.slot_of) - pool.table.dirty:
         layer, image = pool.layers[key[0]], torch.zeros(pool.slot_bytes, dtype=torch.uint8)

@@ -205,14 +205,14 @@ def random_routing(tokens, experts, top_k, width, seed=0, skew=0.0):
 
 def poison_free_slots(pager):
     """Fill with NaN every slot that holds no page."""
-    with pager.in_use():
-        for pool in pager.pools.values():
+    with pager.cache.in_use():
+        for pool in pager.cache.pools.values():
             for slot, key in zip(pool.slots, pool.table.key_of, strict=True):
                 if key is None:
                     if slot.job is not None:
                         slot.job.result()
                     slot.buffer.fill_(0xFF)
-    if pager.planner.device.type == "cuda":
+    if pager.cache.planner.device.type == "cuda":
         torch.cuda.synchronize()  # or a fill could land after the upload that follows it
 
 

@@ -117,7 +117,7 @@ def logits_of(model):
 
 def optimizer_state(optimizer):
     """Step counts and state tensors by the name of the trunk parameter or by (layer, expert)."""
-    saved, names = optimizer.state_dict(), list(optimizer.trunk)
+    saved, names = optimizer.state_dict(), list(optimizer.trunk())
     found = {
         names[number]: {key: torch.as_tensor(value).clone() for key, value in state.items()}
         for number, state in saved["state"].items()

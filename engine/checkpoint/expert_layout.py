@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from pagemoe.checkpoint import internals
 from pagemoe.experts.maths import BIAS
@@ -66,7 +67,7 @@ class LayerLayout:
             yield from layout.split(page[name], expert)
 
 
-def locate_experts(skeleton: Any, tensors: Mapping[str, Any]) -> list[LayerLayout]:
+def locate_experts(skeleton: PreTrainedModel, tensors: Mapping[str, Any]) -> list[LayerLayout]:
     """`tensors` need only have shapes and dtypes. Anything missing, extra or misshapen raises by name."""
     modules = internals.stock_experts(skeleton)
     stacks = {name: _stacked_parameters(name, module) for name, module in modules.items()}

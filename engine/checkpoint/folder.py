@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers import PreTrainedConfig
 
 from pagemoe.checkpoint import internals
 from pagemoe.checkpoint.packed_format import STORE_FILE, StoreRecord
@@ -131,7 +132,7 @@ def _floats(values: dict[str, Any]) -> Any:
     return float(values["__float__"]) if set(values) == {"__float__"} else values
 
 
-def check_supported(config: Any) -> None:
+def check_supported(config: PreTrainedConfig) -> None:
     """Raise unless pagemoe can page this model. Any declared quantisation is taken out of `config`."""
     take_scheme(config)
     experts = internals.stock_experts(internals.build_skeleton(config, torch.float32))

@@ -13,6 +13,7 @@ from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.files import DataFile
 
 _CHUNK = 8 << 20
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
 def identify(checkpoint: Checkpoint, known: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -38,6 +39,13 @@ def check_identity(checkpoint: Checkpoint, expected: dict[str, Any], known: dict
                 "or point to an unchanged copy with `pagemoe verify RUN --source FOLDER`"
             )
     return found
+
+
+def fingerprint(checkpoint: Checkpoint) -> list[str | int]:
+    """Quick, for ranks to compare. Two fine-tunes of one model have the same headers, so some values count too."""
+    tensors = [checkpoint.tensors[name] for name in sorted(checkpoint.tensors)]
+    samples = (t.file.read(t.offset, min(t.nbytes, _SAMPLE_BYTES)) for t in tensors[:: 1 + len(tensors) // _SAMPLES])
+    return [*sorted(file.header_checksum for file in checkpoint.files.values()), zlib.crc32(b"".join(samples))]
 
 
 def source_record(run: Path, checkpoint: Checkpoint, hub_id: str | None, files: dict[str, Any]) -> SourceRecord:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -42,6 +43,13 @@ class KeyRoute:
         return any(isinstance(operation, loading.MergeModulelist) for operation in self.operations)
 
 
+class NeverCompiled:
+    """Mixed into a model, this stops `generate` from compiling it: the pager reads routing on the host."""
+
+    def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
+        return False
+
+
 @contextmanager
 def quiet() -> Iterator[None]:
     """Hide transformers' load report and progress bars. What matters in them is raised as an error."""
@@ -59,7 +67,7 @@ def quiet() -> Iterator[None]:
             log.set_tqdm_hook(hook)
 
 
-def build_skeleton(config: Any, dtype: torch.dtype) -> Any:
+def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> Any:
     """The stock model on the meta device."""
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise PagemoeError(f"{config.model_type} is not a causal language model")
@@ -92,7 +100,7 @@ def post_norm_of(stock: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
     return stock._apply_post_expert_norm if getattr(stock, "has_post_expert_norm", False) else None
 
 
-def route_keys(skeleton: Any, keys: Iterable[str], targets: Iterable[str]) -> dict[str, KeyRoute]:
+def route_keys(skeleton: PreTrainedModel, keys: Iterable[str], targets: Iterable[str]) -> dict[str, KeyRoute]:
     """Which checkpoint keys transformers would load into each of the parameters named in `targets`."""
     mapping, state = get_model_conversion_mapping(skeleton), skeleton.state_dict()
     renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
@@ -168,7 +176,7 @@ def strip_experts(model: nn.Module) -> None:
             setattr(module, name, torch.empty((0, *parameter.shape[1:]), device="cpu"))
 
 
-def load_trunk(skeleton: Any, tensors: Mapping[str, Any], dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
+def load_trunk(skeleton: PreTrainedModel, tensors: Mapping[str, Any], dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
     """The stock model without experts, and transformers' report. `tensors` are read by indexing with `...`."""
     stock = type(skeleton)
 
@@ -190,22 +198,22 @@ def load_trunk(skeleton: Any, tensors: Mapping[str, Any], dtype: torch.dtype) ->
         )
 
 
-def random_trunk(skeleton: Any, dtype: torch.dtype) -> Any:
+def random_trunk(skeleton: PreTrainedModel, dtype: torch.dtype) -> Any:
     """The stock model without experts, initialised as transformers does, from torch's global generator."""
     return load_trunk(skeleton, {}, dtype)[0]
 
 
-def to_stored_names(skeleton: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def to_stored_names(skeleton: PreTrainedModel, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A state dict under the names and layout that `save_pretrained` gives it. Works on meta tensors."""
     return loading.revert_weight_conversion(skeleton, dict(state))
 
 
-def set_checkpointing(model: Any, function: Callable[..., Any]) -> None:
+def set_checkpointing(model: PreTrainedModel, function: Callable[..., Any]) -> None:
     if model.supports_gradient_checkpointing:
         model._set_gradient_checkpointing(enable=True, gradient_checkpointing_func=function)
 
 
-def uses_eager_attention(model: Any) -> bool:
+def uses_eager_attention(model: PreTrainedModel) -> bool:
     return model.config._attn_implementation == "eager"
 
 
@@ -235,6 +243,10 @@ def cache_in(arguments: Mapping[str, Any]) -> Any:
     return next((arguments[k] for k in ("cache", "past_key_values") if arguments.get(k) is not None), None)
 
 
+def cache_length(cache: Any) -> int:
+    return 0 if cache is None else int(cache.get_seq_length())
+
+
 def plain_cache_layers(cache: Any) -> list[Any] | None:
     """The layers of a KV cache that has begun and only ever grows. Each has `keys` and `values`."""
     if type(cache) is not DynamicCache or cache.offloading or not cache.get_seq_length():
@@ -247,7 +259,7 @@ def cache_argument(names: Container[str]) -> str:
     return next((name for name in ("cache", "cache_params") if name in names), "past_key_values")
 
 
-def new_cache(model: Any) -> Any:
+def new_cache(model: PreTrainedModel) -> Any:
     return DynamicCache(config=model.config)
 
 

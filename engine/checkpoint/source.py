@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pagemoe.checkpoint.folder import Checkpoint, find_folder
-from pagemoe.checkpoint.identity import check_identity
+from pagemoe.checkpoint.identity import check_identity, fingerprint
 from pagemoe.checkpoint.manifest import SourceRecord, is_run
 from pagemoe.checkpoint.run import Run
 from pagemoe.pager.errors import PagemoeError
@@ -18,6 +18,9 @@ class Source:
     hub_id: str | None = None
     run: Run | None = None
     identity: dict[str, Any] | None = None
+
+    def fingerprint(self) -> list[Any]:
+        return [fingerprint(self.checkpoint), self.run and [r.checksum for r in self.run.manifest.files.values()]]
 
 
 def open_source(source: str | os.PathLike[str]) -> Source:

@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from pagemoe.checkpoint import internals
 from pagemoe.checkpoint.expert_layout import LayerLayout, decoder_layer_of, locate_experts
 from pagemoe.checkpoint.folder import Checkpoint
 from pagemoe.checkpoint.packed_format import FILLER, STORE_FILE, StoreRecord
 from pagemoe.experts.maths import BIAS
-from pagemoe.pager.disk_tier import Layer
+from pagemoe.pager.disk_tier import LayerPages
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout
@@ -26,7 +27,7 @@ from pagemoe.quant.published import Quantised, dense_view
 class StoredLayer:
     name: str  # of the experts module
     index: int  # of its decoder layer
-    pages: Layer
+    pages: LayerPages
     format: Format | None
 
 
@@ -47,7 +48,7 @@ def page_specs(dense: Mapping[str, Spec], format: Format | None, transposed: boo
     return specs
 
 
-def open_stored(skeleton: Any, checkpoint: Checkpoint, *, in_phase: bool) -> StoredModel:
+def open_stored(skeleton: PreTrainedModel, checkpoint: Checkpoint, *, in_phase: bool) -> StoredModel:
     """`in_phase` lays pages out for reading straight into a slot. Only a CPU multiplies well from any address."""
     if checkpoint.store is not None:
         return _open_packed(skeleton, checkpoint.store, dict(checkpoint.tensors))
@@ -60,7 +61,7 @@ def open_stored(skeleton: Any, checkpoint: Checkpoint, *, in_phase: bool) -> Sto
         origin: Callable[[int], StoredPage] = partial(_quantised_page if format else LayerLayout.origin, layout, view)
         offsets = {name: assembly.parts[0].offset for name, assembly in origin(0).tensors.items()} if in_phase else None
         page = PageLayout(page_specs(layout.page.specs, format, transposed), offsets)
-        layers.append(StoredLayer(layout.name, layout.index, Layer(page, layout.count, origin), format))
+        layers.append(StoredLayer(layout.name, layout.index, LayerPages(page, layout.count, origin), format))
     return StoredModel(layers, {key: tensor for key, tensor in view.items() if key not in paged})
 
 
@@ -93,20 +94,20 @@ def _quantised_page(layout: LayerLayout, view: Mapping[str, Any], expert: int) -
     return StoredPage(tensors)
 
 
-def _open_packed(skeleton: Any, record: StoreRecord, tensors: dict[str, Any]) -> StoredModel:
+def _open_packed(skeleton: PreTrainedModel, record: StoreRecord, tensors: dict[str, Any]) -> StoredModel:
     layers = []
     for name, module in internals.stock_experts(skeleton).items():
         dense = {key: Spec(tuple(p.shape[1:]), p.dtype) for key, p in module.named_parameters(recurse=False)}
         format, count = record.formats.get(name), len(module.down_proj)
         page = PageLayout(page_specs(dense, format, module.is_transposed))
         origins = [_packed_page(tensors, f"{name}.{expert}.", page) for expert in range(count)]
-        layers.append(StoredLayer(name, decoder_layer_of(name), Layer(page, count, origins.__getitem__), format))
+        layers.append(StoredLayer(name, decoder_layer_of(name), LayerPages(page, count, origins.__getitem__), format))
     trunk = {key: tensor for key, tensor in tensors.items() if not key.endswith(f".{FILLER}")}
     _blank_int8_weights(skeleton, record, trunk)
     return StoredModel(layers, trunk)
 
 
-def _blank_int8_weights(skeleton: Any, record: StoreRecord, trunk: dict[str, Any]) -> None:
+def _blank_int8_weights(skeleton: PreTrainedModel, record: StoreRecord, trunk: dict[str, Any]) -> None:
     """transformers loads stand-ins, until `convert_modules` reads the real ones."""
     weights, done = dict(skeleton.named_parameters(remove_duplicate=False)), set()
     for key in (f"{name}.weight" for name in record.int8_modules):

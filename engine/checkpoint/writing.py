@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from pagemoe.checkpoint import internals
 from pagemoe.checkpoint.expert_layout import LayerLayout, decoder_layer_of, locate_experts
@@ -72,7 +72,7 @@ def _move_contents(draft: Path, folder: Path) -> None:
 
 def write_weights(
     folder: Path,
-    skeleton: Any,
+    skeleton: PreTrainedModel,
     trunk: Mapping[str, Tensor],
     experts: Callable[[LayerLayout], Iterable[Tensors]],
     *,
@@ -105,7 +105,7 @@ def write_weights(
     shards.finish()
 
 
-def distinct_state(model: Any) -> dict[str, Tensor]:
+def distinct_state(model: PreTrainedModel) -> dict[str, Tensor]:
     """A model's state dict with each tied tensor once, under the name that the others are tied to."""
     state, tied = model.state_dict(), model.all_tied_weights_keys
     return {k: v for k, v in state.items() if not (k in tied and v.data_ptr() == state[tied[k]].data_ptr())}

@@ -1,15 +1,15 @@
 """Which way a model decodes, and why. It needs neither Triton nor a GPU to say."""
 
 import importlib.util
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pagemoe.decode.structure import FAMILIES, has_known_layers, structure_of, watch
 from pagemoe.experts.maths import swiglu
 from pagemoe.experts.module import experts_in
 from pagemoe.experts.pager import ExpertPager
-from pagemoe.experts.parallel import ALONE
+from pagemoe.kernels.backends import turned_off
 from pagemoe.kernels.matrix import KINDS
-from pagemoe.kernels.selfcheck import turned_off
+from pagemoe.models.paged import PagedModel
 
 MOST_SEQUENCES = 16
 _HEAD_SIZES = (16, 32, 64, 128)
@@ -20,10 +20,10 @@ class Path(NamedTuple):
     words: str
 
 
-def path_of(model: Any) -> Path:
+def path_of(model: PagedModel) -> Path:
     """For a single sequence, under the present plan."""
     if not model.graph_decoding.applies_to(model):
-        with model.pager.in_use():
+        with model.pager.cache.in_use():
             fused = model.fused_decoding.enabled and structure_of(model) is not None
         return Path("fused", "in fused CPU kernels") if fused else Path("modules", "in transformers' modules")
     if reason := model.graph_decoding.failure or obstacle(model):
@@ -33,7 +33,7 @@ def path_of(model: Any) -> Path:
     return Path("graph", "as one CUDA graph a step")
 
 
-def obstacle(model: Any) -> str | None:
+def obstacle(model: PagedModel) -> str | None:
     """Why no graph can compute this model, if none can."""
     config, layers = model.config, list(model.pager.layers.values())
     if config.model_type not in FAMILIES:
@@ -46,13 +46,13 @@ def obstacle(model: Any) -> str | None:
         return "PAGEMOE_TRITON is 0"
     if watch(model) is None:
         return "the model has been given hooks or modules that a graph would skip"
-    if model.pager.parallel is not ALONE or not all(bank.replaceable for bank in layers):
+    if model.pager.is_wrapped or any(layer.is_reference for layer in layers):
         return "experts run remotely, on several ranks or with the reference dispatch"
-    if any(bank.maths.lora_scale for bank in layers):
+    if any(layer.maths.lora_scale for layer in layers):
         return "the experts have adapters; `pagemoe build --out` merges them"
     if [len(experts_in(layer)) for layer in model.model.layers] != [1] * len(layers):
         return "some layers have no experts"
-    if any(bank.maths.activation is not swiglu for bank in layers):
+    if any(layer.maths.activation is not swiglu for layer in layers):
         return "the experts are not SwiGLU"
     if model.dtype not in KINDS:
         return f"the dtype is {model.dtype}"
@@ -65,18 +65,18 @@ def obstacle(model: Any) -> str | None:
 
 def why_piecewise(pager: ExpertPager, sequences: int) -> str | None:
     """Why the host must take part in paging, if it must."""
-    plan = pager.planner.plan
-    if plan.slots["weights"] >= pager.experts:
+    plan = pager.cache.planner.plan
+    if plan.slots["weights"] >= pager.cache.experts:
         return None
-    if plan.frames.get("weights", 0) < pager.experts:
+    if plan.frames.get("weights", 0) < pager.cache.experts:
         return "the experts do not all fit in host memory"
-    if pager.weights.host is not None and pager.weights.host.pinned.refused:
+    if pager.cache.weights.host is not None and pager.cache.weights.host.pinned.refused:
         return "host memory could not be pinned"
-    if plan.slots["weights"] < most_experts(pager, sequences * pager.planner.trunk.top_k):
+    if plan.slots["weights"] < most_experts(pager, sequences * pager.cache.planner.trunk.top_k):
         return "there are fewer slots than one layer may need"
     return None
 
 
 def most_experts(pager: ExpertPager, choices: int) -> int:
     """That this many choices in one layer can name."""
-    return min(choices, pager.experts // len(pager.layers))
+    return min(choices, pager.cache.experts // len(pager.layers))

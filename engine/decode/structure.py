@@ -11,16 +11,19 @@ from itertools import chain, repeat
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
+from pagemoe.experts.layer import TokenDispatcher
 from pagemoe.experts.module import ExpertsModule
 from pagemoe.kernels.matrix import KINDS, Matrix
 from pagemoe.models.int8_trunk import Int8Linear
 from pagemoe.models.layer import router_beside
+from pagemoe.models.paged import PagedModel
 from pagemoe.quant.codes import GROUP
+from pagemoe.torch_internals import GLOBAL_HOOK_TABLES, hook_tables, member_tables
 
 FAMILIES = ("granitemoe", "mixtral", "olmoe", "qwen3_moe")
 _UNSUPPORTED = ("sliding_window", "clip_qkv", "output_hidden_states", "output_attentions")
-_GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 
 
 class _Unfit(Exception):
@@ -31,6 +34,7 @@ class _Unfit(Exception):
 class LayerParts:
     matrices: list[Matrix | None]  # in the order of the kernel's job table, up to the router
     experts: ExpertsModule
+    dispatcher: TokenDispatcher
     numbers: tuple[float, float, float, bool]
     head_size: int
     top_k: int
@@ -41,8 +45,8 @@ class _Watch:
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self._modules, self._attributes = modules, [vars(m) for m in modules]  # held, so that no id is reused
-        self._hooks = [*_GLOBAL_HOOKS, *(table for m in modules for table in _hook_tables(m))]
-        self._members: list[Any] = [table for m in modules for table in (m._modules, m._parameters) if table]
+        self._hooks = [*GLOBAL_HOOK_TABLES, *(table for m in modules for table in hook_tables(m))]
+        self._members: list[Any] = [table for m in modules for table in member_tables(m) if table]
         self._weights = [weight for m in modules for weight in m.parameters(recurse=False)]
         self._first = self._state()
 
@@ -63,11 +67,11 @@ class Structure:
     unchanged: Callable[[], bool]  # whether all this still describes the model
 
 
-def has_known_layers(config: Any) -> bool:
+def has_known_layers(config: PreTrainedConfig) -> bool:
     return config.model_type in FAMILIES and not any(getattr(config, name, None) for name in _UNSUPPORTED)
 
 
-def watch(model: Any) -> Callable[[], bool] | None:
+def watch(model: PagedModel) -> Callable[[], bool] | None:
     """What says whether the model is still as it is now, or None if a user's hook or module is in it."""
     modules = list(model.modules())
     try:
@@ -75,10 +79,10 @@ def watch(model: Any) -> Callable[[], bool] | None:
             _check_unhooked(module)
     except _Unfit:
         return None
-    return None if any(_GLOBAL_HOOKS) else _Watch(modules).unchanged
+    return None if any(GLOBAL_HOOK_TABLES) else _Watch(modules).unchanged
 
 
-def structure_of(model: Any) -> Structure | None:
+def structure_of(model: PagedModel) -> Structure | None:
     if not has_known_layers(model.config) or (unchanged := watch(model)) is None:
         return None
     try:
@@ -91,7 +95,9 @@ def structure_of(model: Any) -> Structure | None:
 def _layer(layer: Any) -> LayerParts:
     attention = layer.self_attn
     name, experts = next(((n, m) for n, m in layer.named_modules() if isinstance(m, ExpertsModule)), ("", None))
-    if experts is None or attention.head_dim % GROUP or not experts.bank.token_experts():
+    if experts is None or attention.head_dim % GROUP or not experts.local.token_kernel():
+        raise _Unfit
+    if not isinstance(experts.dispatcher, TokenDispatcher):  # the kernel would go round an exchange between ranks
         raise _Unfit
     router: Any = router_beside(layer, name)
     matrices = [
@@ -103,17 +109,13 @@ def _layer(layer: Any) -> LayerParts:
     ]
     epsilon, residual = layer.input_layernorm.variance_epsilon, getattr(layer, "residual_multiplier", 1.0)
     numbers = epsilon, attention.scaling, residual, getattr(router, "norm_topk_prob", True)
-    return LayerParts(matrices, experts, numbers, attention.head_dim, router.top_k)
-
-
-def _hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    return module._forward_hooks, module._forward_pre_hooks
+    return LayerParts(matrices, experts, experts.dispatcher, numbers, attention.head_dim, router.top_k)
 
 
 def _check_unhooked(module: nn.Module) -> None:
     """The kernel calls no module, so it would silently skip a user's hook or patch."""
     patch = [vars(module)["forward"]] if "forward" in vars(module) else []
-    for hook in chain(*(table.values() for table in _hook_tables(module)), patch):
+    for hook in chain(*(table.values() for table in hook_tables(module)), patch):
         if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(("pagemoe.", "transformers.")):
             raise _Unfit
     if not type(module).__module__.startswith(("pagemoe.", "transformers.", "torch.nn.")):

@@ -6,7 +6,6 @@ import json
 import os
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from pagemoe.checkpoint.folder import Checkpoint, read_json
 from pagemoe.checkpoint.writing import Progress
 from pagemoe.experts.pager import ExpertPager
 from pagemoe.memory.machine import cache_folder
+from pagemoe.models.paged import PagedModel
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.layout import Key
 from pagemoe.pager.page_table import HALF_LIFE_TOKENS
@@ -39,14 +39,14 @@ def recall(checkpoint: Checkpoint, pager: ExpertPager) -> dict[int, np.ndarray]:
 
 
 def recall_local(checkpoint: Checkpoint, pager: ExpertPager) -> dict[int, np.ndarray]:
-    return {layer: uses for layer, uses in recall(checkpoint, pager).items() if layer not in pager.elsewhere}
+    return {layer: uses for layer, uses in recall(checkpoint, pager).items() if layer not in pager.cache.elsewhere}
 
 
 def remember(checkpoint: Checkpoint, pager: ExpertPager) -> None:
-    earlier, most, uses = recall(checkpoint, pager), _MEMORY_TOKENS * pager.planner.trunk.top_k, {}
-    for layer, bank in pager.layers.items():
-        kept = earlier[layer] * min(1.0, most / earlier[layer].sum()) if earlier else 0.0
-        uses[layer] = np.round(kept + np.array(bank.uses), 1).tolist()
+    earlier, most, uses = recall(checkpoint, pager), _MEMORY_TOKENS * pager.cache.planner.trunk.top_k, {}
+    for index, layer in pager.layers.items():
+        kept = earlier[index] * min(1.0, most / earlier[index].sum()) if earlier else 0.0
+        uses[index] = np.round(kept + np.array(layer.uses), 1).tolist()
     path = record_path(checkpoint)
     draft = path.with_suffix(f".{os.getpid()}")
     with contextlib.suppress(OSError):  # a read-only or full cache costs only the warm start
@@ -64,21 +64,21 @@ def hottest(uses: dict[int, np.ndarray], count: int) -> dict[Key, float]:
     return dict(sorted(shares.items(), key=lambda item: -item[1])[:count])
 
 
-def warm_up(model: Any, progress: Progress | None = None) -> None:
+def warm_up(model: PagedModel, progress: Progress | None = None) -> None:
     """Fill a pool that has not been used yet: with every expert if all fit, and else with the remembered ones."""
     pager: ExpertPager = model.pager
-    with pager.in_use():
-        if pager.weights.counters.peak_resident or not pager.prefetch:
+    with pager.cache.in_use():
+        if pager.cache.weights.counters.peak_resident or not pager.cache.prefetch:
             return
-        if pager.holds_everything:
-            keys = [key for bank in pager.local_layers() for key in bank.keys(bank.held)]
+        if pager.cache.holds_everything:
+            keys = [key for layer in pager.local_layers() for key in layer.keys(layer.held)]
         else:
             uses = recall_local(model.provenance.checkpoint, pager)
             hot = (key for key in hottest(uses, sum(map(len, uses.values()))) if key[1] in pager.layers[key[0]].held)
-            keys = sorted(islice(hot, len(pager.weights.slots)))
-            for layer, counts in uses.items():
-                loads = counts * (pager.planner.trunk.top_k * HALF_LIFE_TOKENS / counts.sum())
-                pager.weights.visit(layer, loads.tolist(), HALF_LIFE_TOKENS)
-        for done in pager.weights.preload(keys):
+            keys = sorted(islice(hot, len(pager.cache.weights.slots)))
+            for index, counts in uses.items():
+                loads = counts * (pager.cache.planner.trunk.top_k * HALF_LIFE_TOKENS / counts.sum())
+                pager.cache.weights.visit(index, loads.tolist(), HALF_LIFE_TOKENS)
+        for done in pager.cache.weights.preload(keys):
             if progress:
                 progress(done, len(keys))

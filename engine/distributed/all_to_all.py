@@ -24,7 +24,7 @@ def sum_rows(rows: Tensor, targets: Tensor, count: int) -> Tensor:
 
 
 class Arrivals(Routing):
-    """The assignments that came to this rank, for a dispatcher. Each is a row of its own, with any token."""
+    """The assignments that came to this rank, for an executor. Each is a row of its own, with any token."""
 
     def __init__(self, experts: Tensor, tokens: Tensor, token_count: int, num_experts: int) -> None:
         super().__init__(experts[:, None], num_experts)
@@ -43,7 +43,7 @@ class Arrivals(Routing):
 
 
 class AllToAllDispatcher:
-    """A token goes to a rank once, however many of its experts are there. Making a trip is collective."""
+    """A token goes to a rank once, however many of its experts are there. Making one is collective."""
 
     def __init__(self, group: Group, layer: int, num_experts: int, index: Tensor, dtype: torch.dtype) -> None:
         self._group, self._count = group, len(index)

@@ -1,22 +1,18 @@
 """Reducing gradients in bounded memory, whether they are in RAM, in slots or on disk."""
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 import torch
 
 from pagemoe.distributed.group import Group
-from pagemoe.distributed.layer import ExpertParallelLayer
 from pagemoe.experts.gradients import squared_norm
+from pagemoe.experts.layer import ExpertLayer
 from pagemoe.kernels.precision import at_least_fp32
 from pagemoe.kernels.rounding import Index
 from pagemoe.memory.needs import UPDATE_BLOCK_ELEMENTS
 from pagemoe.memory.plan import WINDOW
 from pagemoe.pager.reader import row_blocks
 from pagemoe.pager.spill_file import Rows
-
-if TYPE_CHECKING:
-    from pagemoe.experts.pager import ExpertPager
 
 _BUCKET_ELEMENTS = 2 * UPDATE_BLOCK_ELEMENTS
 
@@ -34,18 +30,18 @@ def reduce(group: Group, tensors: Iterable[Rows], *, on: int | None = None) -> N
                 tensor[index] = part.view(block.shape)
 
 
-def reduce_pages(pager: "ExpertPager", bank: ExpertParallelLayer) -> None:
+def reduce_pages(layer: ExpertLayer, replicas: Group) -> None:
     """Page by page, among the replicas of a layer. An expert that none of them used still has no gradient."""
-    gradients, keys = pager.gradients, bank.keys(bank.held)
-    if bank.replicas.size == 1:
+    gradients, keys = layer.cache.gradients, layer.keys(layer.held)
+    if replicas.size == 1:
         return
-    used = bank.replicas.any([key in gradients.squares for key in keys])
+    used = replicas.any([key in gradients.squares for key in keys])
     keys = [key for key, anywhere in zip(keys, used, strict=True) if anywhere]
     with gradients.pool.stream(keys, write=True, window=WINDOW) as pages:
         for key, tensors, fresh in pages:
             for tensor in tensors.values() if fresh else ():
                 tensor.zero_()
-            reduce(bank.replicas, tensors.values())
+            reduce(replicas, tensors.values())
             gradients.squares[key] = squared_norm(*tensors.values())
 
 

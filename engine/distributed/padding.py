@@ -2,11 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from pagemoe.experts.parallel import PADDED
 from pagemoe.models.loss import IGNORED, targets_of
+from pagemoe.models.paged import PagedModel
+from pagemoe.torch_internals import transforms_active
 
 
 class Padding:
@@ -20,7 +21,7 @@ class Padding:
         self._given: Tensor | None = None  # for the call of the model that is under way
         self._current: Tensor | None = None  # for the pass through its layers, forward or backward
 
-    def watch(self, model: Any) -> None:
+    def watch(self, model: PagedModel) -> None:
         model.register_forward_pre_hook(self._read, with_kwargs=True)
         model.register_forward_hook(self._forget, always_call=True)
         model.base_model.register_forward_pre_hook(self._begin)
@@ -38,7 +39,7 @@ class Padding:
         tokens = arguments.get("inputs_embeds") if tokens is None else tokens
         if not isinstance(mask, Tensor) or mask.dim() != 2 or tokens is None or tokens.dim() < 2:
             return
-        if torch._C._are_functorch_transforms_active():
+        if transforms_active():
             return
         padded = mask[:, -tokens.shape[1] :] == 0  # with a KV cache, the mask also covers earlier tokens
         if (targets := targets_of(arguments)) is not None and targets.shape == padded.shape:

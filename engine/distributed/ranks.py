@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 
-from pagemoe.checkpoint.source import Source
 from pagemoe.distributed.all_to_all import share_of
 from pagemoe.distributed.following import follow, leading
 from pagemoe.distributed.gradients import reduce_pages
@@ -22,15 +21,16 @@ from pagemoe.distributed.group import Group, RankLost, in_contact
 from pagemoe.distributed.lanes import LaneCounts, Lanes
 from pagemoe.distributed.layer import ExpertParallelLayer
 from pagemoe.distributed.padding import Padding
-from pagemoe.distributed.source import fingerprint
 from pagemoe.distributed.zero import SharedTrunk
 from pagemoe.experts.layer import ExpertLayer
 from pagemoe.experts.module import ExpertsModule
 from pagemoe.experts.pager import ExpertPager
 from pagemoe.experts.parallel import PARALLEL_ATTRIBUTE, ParallelContext, Result
 from pagemoe.models.loss import IGNORED
+from pagemoe.models.paged import PagedModel, paged_models_in
 from pagemoe.options import Parallelism
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.torch_internals import transforms_active
 
 
 def start_process_group(device: torch.device, timeout: float) -> bool:
@@ -88,43 +88,42 @@ class Ranks(ParallelContext):
         return filler | labels | {"attention_mask": torch.zeros_like(filler["input_ids"])}
 
     def held(self, experts: ExpertsModule) -> range:
-        return _shared(getattr(experts, "bank", None)).held
+        return _wrapper_of(experts).local.held
 
     def lane_counts(self, experts: ExpertsModule) -> LaneCounts:
-        return _shared(getattr(experts, "bank", None)).lane_counts
+        return _wrapper_of(experts).lane_counts
 
     def groups_for(self, experts: int) -> tuple[Group, Group]:
         """The replicas and the holders of a layer: as many holders as divide `expert_parallel` and each get one."""
         widths = range(1, min(experts, self.expert_parallel) + 1)
         return self._meshes[max(width for width in widths if self.expert_parallel % width == 0)]
 
-    def owned(self, bank: ExpertLayer) -> range:
-        return bank.held if _shared(bank).replicas.rank == 0 else range(0)
+    def owned(self, layer: ExpertLayer) -> range:
+        return layer.held if self.groups_for(layer.count)[0].rank == 0 else range(0)
 
     def will_hold(self, experts: int) -> range:
         holders = self.groups_for(experts)[1]
         return share_of(experts, holders.rank, holders.size)
 
     def check_placeable(self, pager: ExpertPager) -> None:
-        if any(type(bank) is not ExpertLayer for bank in pager.layers.values()):
+        if pager.is_wrapped:
             raise PagemoeError("experts that are remote, or already distributed, cannot be spread over ranks")
         if pager.guard.paged() is not None:
             raise PagemoeError("call distribute before making the optimiser or the Trainer")
 
     def place(self, pager: ExpertPager) -> None:
         self.check_placeable(pager)
-        for bank in pager.layers.values():
-            ExpertParallelLayer.convert(bank, self)
-        pager.parallel, pager.planner.neighbours = self, self.neighbours
-        pager.count_experts()
+        for layer in pager.layers.values():
+            pager.dispatchers[layer.index] = ExpertParallelLayer(layer, self)
+            pager.cache.hold_only(layer.index, self.will_hold(layer.count))
+        pager.parallel, pager.cache.planner.neighbours = self, self.neighbours
         if self.size > 1:
             pager.guard.guard_trunk()
 
     def adopt(self, model: nn.Module) -> None:
         setattr(model, PARALLEL_ATTRIBUTE, self)
-        for module in model.modules():
-            if hasattr(module, "provenance"):
-                self.padding.watch(module)
+        for built in paged_models_in(model):
+            self.padding.watch(built)
 
     def share_trunk(self, parameters: list[Tensor]) -> SharedTrunk:
         self.agree({"trainable parameters": [[list(p.shape), str(p.dtype)] for p in parameters]})
@@ -134,19 +133,19 @@ class Ranks(ParallelContext):
         return self.trunk
 
     def reduce_experts(self, pager: ExpertPager) -> None:
-        with pager.in_use():
-            pager.gradients.refresh()
-            for bank in pager.layers.values():
-                reduce_pages(pager, _shared(bank))
+        with pager.cache.in_use():
+            pager.cache.gradients.refresh()
+            for layer in pager.layers.values():
+                reduce_pages(layer, self.groups_for(layer.count)[0])
 
     def check_unreplicated(self, pager: ExpertPager) -> None:
-        if any(_shared(bank).replicas.size > 1 for bank in pager.layers.values()):
+        if any(self.groups_for(layer.count)[0].size > 1 for layer in pager.layers.values()):
             raise PagemoeError(
                 "stepping in backward cannot wait for an expert's replicas; turn it off, or make expert "
                 f"parallelism {self.size}, with at least that many experts in each layer"
             )
 
-    def lead(self, model: Any, work: Callable[[], Result]) -> Result | None:
+    def lead(self, model: PagedModel, work: Callable[[], Result]) -> Result | None:
         if not self.leads:
             follow(self.world, model)
             return None
@@ -157,7 +156,7 @@ class Ranks(ParallelContext):
         return self.world.gather(value)
 
     def pooled(self, values: Tensor) -> Tensor:
-        if torch._C._are_functorch_transforms_active():
+        if transforms_active():
             return values
         # Each rank differentiates only its own part, and gradients are then averaged, not summed.
         return self.world.sum_(values.detach().clone()) + self.size * (values - values.detach())
@@ -172,10 +171,6 @@ class Ranks(ParallelContext):
                 if theirs.get(name) != first[name]:
                     shown = f" ({first[name]} and {theirs.get(name)})" if isinstance(first[name], int | float) else ""
                     raise PagemoeError(f"ranks 0 and {rank} differ in their {name}{shown}; start every rank alike")
-
-    def agree_on(self, source: Source) -> None:
-        saved = source.run and [record.checksum for record in source.run.manifest.files.values()]
-        self.agree({"SOURCE": [fingerprint(source.checkpoint), saved]})
 
     def meet_in(self, folder: Path) -> str:
         # The name is new each time, so a rank that outlived an earlier job cannot overwrite this one's files.
@@ -222,7 +217,7 @@ class Ranks(ParallelContext):
         return self._meshes[width]
 
 
-def _shared(bank: object) -> ExpertParallelLayer:
-    if not isinstance(bank, ExpertParallelLayer):
+def _wrapper_of(experts: object) -> ExpertParallelLayer:
+    if not isinstance(wrapper := getattr(experts, "dispatcher", None), ExpertParallelLayer):
         raise PagemoeError("these are not experts of the model that was distributed")
-    return bank
+    return wrapper

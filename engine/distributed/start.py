@@ -8,12 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pagemoe.checkpoint.identity import fingerprint
 from pagemoe.distributed.ranks import Ranks, start_process_group
-from pagemoe.distributed.source import fingerprint
 from pagemoe.experts.module import pagers_of
 from pagemoe.experts.pager import ExpertPager
 from pagemoe.experts.parallel import PARALLEL_ATTRIBUTE
 from pagemoe.memory.plan import WINDOW
+from pagemoe.models.paged import paged_models_in
 from pagemoe.options import Parallelism
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.layout import Key, Tensors
@@ -72,8 +73,8 @@ def _leave() -> None:
 
 
 def _description(model: nn.Module, pagers: list[ExpertPager], trunk: list[Tensor]) -> dict[str, Any]:
-    origins: list[Any] = [module.provenance for module in model.modules() if hasattr(module, "provenance")]
-    layers = [layer for pager in pagers for layer in pager.weights.layers.values()]
+    origins = [built.provenance for built in paged_models_in(model)]
+    layers = [layer for pager in pagers for layer in pager.cache.weights.layers.values()]
     return {
         "checkpoint": [fingerprint(origin.checkpoint) for origin in origins],
         "LoRA settings": [origin.lora and asdict(origin.lora) for origin in origins],
@@ -86,17 +87,17 @@ def _copy_pages(ranks: Ranks, pager: ExpertPager) -> None:
     """Pages that a rank has changed, or made from its own seed. The rest come from a checkpoint that all have."""
     if ranks.size == 1:
         return
-    pager.planner.neighbours = ranks.neighbours
-    pager.planner.invalidate()
-    layers = pager.weights.layers.items()
+    pager.cache.planner.neighbours = ranks.neighbours
+    pager.cache.planner.invalidate()
+    layers = pager.cache.weights.layers.items()
     seeded = [index for index, layer in layers if layer.origin and isinstance(layer.origin(0), ComputedPage)]
-    for pool, layers_made in ((pager.weights, seeded), (pager.adapters, [])):
+    for pool, layers_made in ((pager.cache.weights, seeded), (pager.cache.adapters, [])):
         keys = {(layer, expert) for theirs in ranks.gather(list(pool.versions)) for layer, expert in theirs}
         keys |= {(layer, expert) for layer in layers_made for expert in range(pool.layers[layer].count)}
         if not keys:
             continue
         wanted = [key for key in sorted(keys) if ranks.leads or key[1] in ranks.will_hold(pool.layers[key[0]].count)]
-        with pager.in_use(), pool.stream(wanted, window=WINDOW) as pages:
+        with pager.cache.in_use(), pool.stream(wanted, window=WINDOW) as pages:
             own = set(wanted)
             for key in sorted(keys):
                 _copy_page(ranks, pool, key, next(pages).tensors if key in own else None)

@@ -4,7 +4,7 @@ Shards are whole tensors, so Adafactor's statistics, the rounding seeds and the 
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +13,6 @@ from pagemoe.distributed.gradients import reduce
 from pagemoe.distributed.group import Group, in_contact
 from pagemoe.experts.parallel import TrunkShare
 from pagemoe.pager.spill_file import Rows
-
-if TYPE_CHECKING:
-    from pagemoe.training.trunk import TrunkStorage
 
 
 class _Shard(torch.optim.Optimizer):
@@ -56,14 +53,14 @@ class SharedTrunk(TrunkShare):
     def owns(self, parameter: Tensor) -> bool:
         return parameter in self._shard if self._stage else self._world.rank == 0
 
-    def attach(self, storage: "TrunkStorage") -> None:
-        self._storage = storage
+    def attach(self, gradient_of: Callable[[Tensor], Rows | None]) -> None:
+        self._gradient_of = gradient_of
 
     def reduce(self) -> None:
         if self._stage == 2:
             self.hand_over()
         elif self._world.size > 1:
-            used = self._world.any([self._storage.gradient(p) is not None for p in self._parameters])
+            used = self._world.any([self._gradient_of(p) is not None for p in self._parameters])
             reduce(
                 self._world, [self._gradient(p) for p, anywhere in zip(self._parameters, used, strict=True) if anywhere]
             )
@@ -100,7 +97,7 @@ class SharedTrunk(TrunkShare):
             parameter.grad = None
 
     def _gradient(self, parameter: Tensor) -> Rows:
-        gradient = self._storage.gradient(parameter)
+        gradient = self._gradient_of(parameter)
         if gradient is None:
             gradient = parameter.grad = torch.zeros_like(parameter)
         return gradient

@@ -1,39 +1,29 @@
 """The load-balancing and z losses, layer by layer."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from pagemoe.experts.pager import ExpertPager
 from pagemoe.experts.parallel import ALONE, ParallelContext
+from pagemoe.experts.step import RouterRecord
 from pagemoe.kernels.precision import at_least_fp32
-
-if TYPE_CHECKING:
-    from pagemoe.experts.pager import ExpertPager
-
-
-class RouterRecord(NamedTuple):
-    logits: Tensor  # [tokens, experts]
-    chosen: Tensor  # [tokens, top_k]: the choices that were really made
-    real: Tensor | None = None  # [tokens]: false for padding, if the layer itself was told
 
 
 @contextmanager
-def recording(pagers: Sequence["ExpertPager"]) -> Iterator[list[RouterRecord]]:
+def recording(pagers: Sequence[ExpertPager]) -> Iterator[list[RouterRecord]]:
     """Collect what the routers decide. A recompute runs later, outside the block, and so adds nothing."""
     records: list[RouterRecord] = []
-    outer = [pager.records for pager in pagers]
-    for pager in pagers:
-        pager.records = records
-    try:
+    outer = {id(found): found for pager in pagers if (found := pager.step.records) is not None}
+    with ExitStack() as stack:
+        for pager in pagers:
+            stack.enter_context(pager.stepping(records=records))
         yield records
-    finally:
-        for pager, previous in zip(pagers, outer, strict=True):
-            pager.records = previous
-            if previous is not None:
-                previous.extend(records)
+    for enclosing in outer.values():
+        enclosing += records
 
 
 class RouterLosses(NamedTuple):
@@ -54,10 +44,6 @@ def router_losses(
         tokens = pooled[-1].clamp(min=1)
         layers.append(torch.stack([len(loads) * (loads / tokens * probabilities / tokens).sum(), pooled[-2] / tokens]))
     return RouterLosses(*torch.stack(layers).mean(0))
-
-
-def balance_loss(records: Sequence[RouterRecord], mask: Tensor | None, parallel: ParallelContext = ALONE) -> Tensor:
-    return router_losses(records, mask, parallel).balance
 
 
 def _sums(record: RouterRecord, mask: Tensor | None) -> Tensor:

@@ -1,68 +1,87 @@
-"""Feeding the grouped kernels: a layer's experts in waves, each computing while the next one loads."""
+"""The paging driver: the one loop that streams a layer's pages in waves and feeds them to an executor."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
+from contextlib import ExitStack
+from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
-from pagemoe.experts.routing import Routing
-from pagemoe.pager.layout import Tensors
+from pagemoe.experts.cache import ExpertCache
+from pagemoe.experts.gradients import squared_norm
+from pagemoe.pager.layout import Key, Tensors
+from pagemoe.pager.pool import Page, Stream
 
-if TYPE_CHECKING:
-    from pagemoe.experts.executors import tiled
-    from pagemoe.experts.layer import ExpertLayer
-
-# A wave's rows for each token. Their scratch is within what `Trunk.working_bytes` allows for one expert's products.
-_ROWS_PER_TOKEN = 2
+Result = TypeVar("Result", covariant=True)
 
 
-def forward(bank: "ExpertLayer", routing: Routing, work: "tiled.Forward") -> Tensor:
-    with _weights(bank, _divide(bank, routing, train=False)) as waves:
-        for wave in waves:
-            work.add_wave([(expert, page, None) for expert, page in wave.items()])
-    return work.finish()
+class Arrival(NamedTuple):
+    """An expert in its slots, which are valid until its wave ends."""
+
+    expert: int
+    tensors: Tensors  # weights, then any adapters
+    gradient: Page | None = None  # to add to, if it trains
+    address: int = 0  # of the weights' slot
 
 
-def backward(bank: "ExpertLayer", routing: Routing, work: "tiled.Backward", train: bool) -> tuple[Tensor, Tensor]:
-    groups, gradients = _divide(bank, routing, train=train), bank.pager.gradients
-    trained = [bank.keys([e for e in group if train and (bank.chosen is None or e in bank.chosen)]) for group in groups]
-    with _weights(bank, groups) as waves, gradients.collect_groups(trained) as (targets, finish):
-        for wave, pages in zip(waves, targets, strict=True):
-            own = {page.key[1]: page for page in pages}
-            if (squares := work.add_wave([(e, page, own.get(e)) for e, page in wave.items()])) is not None:
-                # Whoever steps an expert now reads its norm, and one wait serves the wave.
-                each = (squares.cpu() if gradients.consumer else squares).unbind()
-                for expert, page in own.items():
-                    finish(page, wave[expert], each[expert])
-    return work.finish()
+class Executor(Protocol[Result]):
+    """Computes one pass over a layer. How experts fall into waves depends on the budget, so it must change no bit."""
+
+    experts: Sequence[int]  # each once, in the order that suits it
+
+    def divide(self, experts: list[int], slots: int) -> list[list[int]] | None:
+        """Cut `experts`, in order, into waves of at most `slots`. None takes, each time, whichever have arrived."""
+
+    def add_wave(self, wave: Sequence[Arrival]) -> Tensor | None:
+        """May return the squared norms of the gradient pages that it has added to, by expert."""
+
+    def finish(self) -> Result: ...
 
 
-def _divide(bank: "ExpertLayer", routing: Routing, *, train: bool) -> list[list[int]]:
-    """Resident experts come first. A wave takes at most half of any pool that cannot hold the layer."""
-    pager, count = bank.pager, len(routing.experts)
-    pools = [pager.weights, *[pager.adapters] * bool(bank.maths.lora_scale), *[pager.gradients.pool] * train]
-    most = min(count if len(pool.slots) >= count else max(1, len(pool.slots) // 2) for pool in pools)
-    groups: list[list[int]] = []
-    room = 0
-    for expert in bank.resident_first(routing.experts):
-        if routing.loads[expert] > room or len(groups[-1]) == most:
-            groups.append([])
-            room = _ROWS_PER_TOKEN * routing.token_count
-        groups[-1].append(expert)
-        room -= routing.loads[expert]
-    return groups
-
-
-@contextmanager
-def _weights(bank: "ExpertLayer", groups: Sequence[Sequence[int]]) -> Iterator[Iterator[dict[int, Tensors]]]:
-    """Each wave's weights and adapters, by expert."""
-    pools = [bank.pager.weights, *[bank.pager.adapters] * bool(bank.maths.lora_scale)]
+def drive(
+    cache: ExpertCache, layer: int, executor: Executor[Result], *, ahead: Sequence[Key] = (), train: bool = False
+) -> Result:
+    """Resident experts go first, and compute while the rest load. `ahead` is read behind those. Hold the cache."""
+    inputs, keys = cache.inputs_of(layer), cache.weights.table.resident_first([(layer, e) for e in executor.experts])
+    slots = min(len(pool.slots) for pool in ([*inputs, cache.gradients.pool] if train else inputs))
+    groups = executor.divide([expert for _, expert in keys], slots)
+    never_evicts = groups is None and len(inputs) == 1 and cache.holds_everything and cache.copy_engine is None
+    if never_evicts and (ready := cache.weights.slots_if_ready(keys)):
+        layout = cache.weights.layers[layer].layout
+        executor.add_wave([Arrival(k[1], s.views(layout), None, s.address) for k, s in zip(keys, ready, strict=True)])
+        return executor.finish()
+    chosen = cache.chosen.get(layer)
     with ExitStack() as stack:
-        streams = [stack.enter_context(pool.groups([bank.keys(group) for group in groups])) for pool in pools]
-        bank.read_ahead()
-        yield (
-            {pages[0].key[1]: pages[0].tensors | pages[-1].tensors for pages in zip(*wave, strict=True)}
-            for wave in zip(*streams, strict=True)
-        )
-    bank.read_ahead()
+        streams = [stack.enter_context(Stream(pool, keys)) for pool in inputs]
+        cache.read_ahead(ahead)
+        trained = dict.fromkeys(key for key in keys if chosen is None or key[1] in chosen) if train else {}
+        if trained:
+            gradients, finish = stack.enter_context(cache.gradients.collect(list(trained)))
+        for wave in _as_they_arrive(streams) if groups is None else ([(layer, e) for e in group] for group in groups):
+            arrivals = [_arrival(key, streams, gradients.open(key) if key in trained else None) for key in wave]
+            squares = executor.add_wave(arrivals)
+            if squares is not None and cache.gradients.consumer:
+                squares = squares.cpu()  # whoever steps an expert now reads its norm, and one wait serves the wave
+            for expert, tensors, page, _ in arrivals if trained else ():
+                if page is not None:
+                    finish(page, tensors, squared_norm(*page.tensors.values()) if squares is None else squares[expert])
+            for stream in streams:
+                stream.release(wave)
+            if trained:
+                gradients.release([key for key in wave if key in trained])
+    cache.read_ahead(ahead)  # again, now that this layer's slots are free
+    return executor.finish()
+
+
+def _as_they_arrive(streams: list[Stream]) -> Iterator[list[Key]]:
+    """Every stream holds the earliest page that is left, so that is the one to wait for."""
+    while held := streams[0].held:
+        arrived = list(held)
+        for stream in streams:
+            arrived = stream.arrived(arrived)
+        yield arrived or [next(iter(held))]
+
+
+def _arrival(key: Key, streams: list[Stream], gradient: Page | None) -> Arrival:
+    tensors = streams[0].open(key).tensors
+    tensors = tensors | streams[1].open(key).tensors if len(streams) > 1 else tensors
+    return Arrival(key[1], tensors, gradient, streams[0].held[key].address)

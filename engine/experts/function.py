@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.torch_internals import transforms_active, will_execute
 
 if TYPE_CHECKING:
     from pagemoe.experts.module import ExpertsModule
 
 
 def run_experts(module: "ExpertsModule", hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-    if not torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active():
-        return module.bank.forward(hidden, index, weights)
+    if not torch.is_grad_enabled() and not transforms_active():
+        return module.dispatcher.forward(module.pager.step, hidden, index, weights)
     # The anchor stands for the pages: it puts them in the graph even when no input needs a gradient.
     placeholder = _Save.apply(module.anchor.view(1), hidden, index, weights, module)
     return _Compute.apply(placeholder, hidden.detach(), index, weights.detach(), module)
@@ -36,23 +37,23 @@ class _Save(torch.autograd.Function):
 
     @staticmethod
     def forward(anchor: Tensor, hidden: Tensor, index: Tensor, weights: Tensor, module: "ExpertsModule") -> Tensor:
-        return hidden.new_zeros(()).expand(len(hidden), module.bank.output_size)
+        return hidden.new_zeros(()).expand(len(hidden), module.local.output_size)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         _, hidden, index, weights, ctx.module = inputs
         ctx.save_for_backward(hidden, index, weights)
-        ctx.version = ctx.module.bank.version
+        ctx.version = ctx.module.local.version
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.version != ctx.module.bank.version:
+        if ctx.version != ctx.module.local.version:
             raise PagemoeError(
                 "experts changed between forward and backward; run forward again after a step, and note "
                 "that step_in_backward cannot train experts that are used twice in one pass"
             )
         # `torch.autograd.grad` for an input does not reach the anchor, and so leaves the pages alone.
-        train = ctx.needs_input_grad[0] and torch._C._will_engine_execute_node(ctx.next_functions[0][0])
+        train = ctx.needs_input_grad[0] and will_execute(ctx.next_functions[0][0])
         d_hidden, d_weights = _Backward.apply(*ctx.saved_tensors, dy, ctx.module, train)
         return None, d_hidden, None, d_weights, None
 
@@ -67,7 +68,7 @@ class _Compute(torch.autograd.Function):
 
     @staticmethod
     def forward(placeholder: Tensor, hidden: Tensor, index: Tensor, weights: Tensor, module: "ExpertsModule") -> Tensor:
-        return module.bank.forward(hidden, index, weights)
+        return module.dispatcher.forward(module.pager.step, hidden, index, weights)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -92,7 +93,7 @@ class _Backward(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         if train:
             module.expect_gradients()
-        return module.bank.backward(hidden, index, weights, dy, train)
+        return module.dispatcher.backward(module.pager.step, hidden, index, weights, dy, train)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

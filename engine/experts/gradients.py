@@ -1,15 +1,16 @@
 """Gradient pages, and their norms."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 
+from pagemoe.experts.zero_grad import GradientFlag
 from pagemoe.kernels.precision import at_least_fp32
 from pagemoe.memory.needs import UPDATE_BLOCK_ELEMENTS
 from pagemoe.pager.layout import Key, Tensors
-from pagemoe.pager.pool import Page, Pool
+from pagemoe.pager.pool import Page, Pool, Stream
 from pagemoe.pager.reader import row_blocks
 from pagemoe.pager.spill_file import Rows
 
@@ -31,39 +32,41 @@ class GradientPages:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self.squares: dict[Key, Tensor] = {}  # taken while each page is in its slot, so clipping reads nothing
-        self.watchers: list[Callable[[], None]] = []  # each clears its layer if the user has zeroed it
-        self.on_clear: Callable[[], None] | None = None  # clears gradients that are kept elsewhere
+        self.flags: dict[int, GradientFlag] = {}  # by layer
+        self.spilled: set[Tensor] = set()  # trunk parameters whose gradients are on disk, and so are cleared from here
         # When set, each gradient is handed over as soon as it is whole, and is not kept.
         self.consumer: Callable[[Sequence[Key]], AbstractContextManager[Consume]] | None = None
+        self._flagged: set[int] = set()
+
+    def expect(self, layers: Iterable[int]) -> None:
+        """Call before gradients are added, so that a later `zero_grad` on any module around them is noticed."""
+        self.refresh()
+        for layer in set(layers) - self._flagged:
+            self.flags[layer].set(True)
+            self._flagged.add(layer)
 
     def refresh(self) -> None:
         """Call before gradients are read."""
-        for watcher in self.watchers:
-            watcher()
+        if zeroed := {layer for layer in self._flagged if not self.flags[layer].raised}:
+            self.clear(zeroed)
 
-    def clear(self, layer: int | None = None) -> None:
-        for key in [key for key in self.pool.versions if layer in (None, key[0])]:
+    def clear(self, layers: Container[int] | None = None) -> None:
+        for key in [key for key in self.pool.versions if layers is None or key[0] in layers]:
             self.pool.discard(key)
             self.squares.pop(key, None)
-        if layer is None and self.on_clear is not None:
-            self.on_clear()
+        for layer in [layer for layer in self._flagged if layers is None or layer in layers]:
+            self.flags[layer].set(False)
+            self._flagged.remove(layer)
+        if not self._flagged:
+            self.spilled.clear()
 
     @contextmanager
-    def collect(self, keys: Sequence[Key]) -> Iterator[tuple[Iterator[Page], Callable[[Page, Tensors], None]]]:
-        """The pages to add to, in order, and the function to call when each has been added to."""
-        with self.pool.stream(keys, write=True) as pages, self._finishing(keys) as finish:
-            yield pages, lambda gradient, owner: finish(gradient, owner, squared_norm(*gradient.tensors.values()))
-
-    @contextmanager
-    def collect_groups(self, groups: Sequence[Sequence[Key]]) -> Iterator[tuple[Iterator[list[Page]], Consume]]:
-        """As `collect`, a group at a time, for a caller that takes the norms itself."""
-        keys = [key for group in groups for key in group]
-        with self.pool.groups(groups, write=True) as pages, self._finishing(keys) as finish:
-            yield pages, finish
-
-    @contextmanager
-    def _finishing(self, keys: Sequence[Key]) -> Iterator[Consume]:
-        with self.consumer(keys) if self.consumer and keys else nullcontext() as consume:
+    def collect(self, keys: Sequence[Key]) -> Iterator[tuple[Stream, Consume]]:
+        """The pages to add to, and the function to call, in their order, when each has been added to."""
+        with (
+            Stream(self.pool, keys, write=True) as pages,
+            self.consumer(keys) if self.consumer else nullcontext() as consume,
+        ):
 
             def finish(gradient: Page, owner: Tensors, square: Tensor) -> None:
                 if consume is None:
@@ -72,4 +75,4 @@ class GradientPages:
                     consume(gradient, owner, square)
                     self.pool.discard(gradient.key)
 
-            yield finish
+            yield pages, finish

@@ -1,4 +1,4 @@
-"""Micro-batches taking turns, so that all go through a layer while its experts are in their slots.
+"""Interleaving micro-batches, so that all go through a layer while its experts are in their slots.
 
 A model's loop over its layers cannot be paused from outside, so each micro-batch has a thread. Only one runs at a
 time, and in a fixed order. Each has its own autograd graph, so every gradient is summed in the order of the
@@ -10,58 +10,26 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from pagemoe.experts.parallel import ParallelContext
 from pagemoe.memory.heap import Heap
-from pagemoe.seeds import derive_seed
-
-if TYPE_CHECKING:
-    from pagemoe.experts.pager import ExpertPager
 
 Work = Callable[[], None]  # one micro-batch, forward and backward
 
 
-def may_interleave(model: Any, parallel: ParallelContext) -> bool:
-    """Turns change at the checkpoints of a built model. Ranks would have to agree on a plan, so they take none."""
-    return parallel.size == 1 and getattr(model, "supports_gradient_checkpointing", False)
-
-
-def run_interleaved(pager: "ExpertPager", works: Sequence[Work]) -> None:
-    """Run as many together as the plan says. Each has a random stream of its own, so that number changes nothing."""
-    device, plan = pager.planner.device, pager.planner.plan
-    generators = [torch.default_generator]
-    generators += [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
-    seed = int(torch.randint(2**62, (), device="cpu"))
-
-    def seeded(number: int) -> Work:
-        def work() -> None:
-            for generator in generators:
-                generator.manual_seed(derive_seed(seed, number))
-            works[number]()
-
-        return work
-
-    with _keeping(pager, generators):
-        for start in range(0, len(works), plan.together):
-            group = [seeded(number) for number in range(len(works))[start : start + plan.together]]
-            if len(group) == 1:
-                group[0]()
-            else:
-                Interleaver(pager, generators).run(group)
+def default_generators(device: torch.device) -> list[torch.Generator]:
+    return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
 
 
 @contextmanager
-def _keeping(pager: "ExpertPager", generators: Sequence[torch.Generator]) -> Iterator[None]:
-    """Put back the state that a pass keeps outside its own thread."""
-    records, states = pager.records, [generator.get_state() for generator in generators]
+def keeping_random_state(device: torch.device) -> Iterator[None]:
+    states = [(generator, generator.get_state()) for generator in default_generators(device)]
     try:
         yield
     finally:
-        pager.records = records
-        for generator, state in zip(generators, states, strict=True):
+        for generator, state in states:
             generator.set_state(state)
 
 
@@ -73,7 +41,7 @@ class _Runner:
     def __init__(self, target: Callable[["_Runner"], None]) -> None:
         self.go, self.done = threading.Semaphore(0), False
         context = contextvars.copy_context()
-        self.thread = threading.Thread(target=context.run, args=(target, self), name="pagemoe-turn", daemon=True)
+        self.thread = threading.Thread(target=context.run, args=(target, self), name="pagemoe-micro-batch", daemon=True)
 
     def resume(self) -> None:
         if self.thread.ident is None:
@@ -83,24 +51,23 @@ class _Runner:
 
 
 class Interleaver:
-    def __init__(self, pager: "ExpertPager", generators: Sequence[torch.Generator]) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.is_last = True  # no other micro-batch will follow the running one through its layer
-        self._pager, self._generators = pager, generators
+        self._device = device
         self._back = threading.Semaphore(0)
         self._running: _Runner | None = None
         self._error: BaseException | None = None
         self._abandoned = False
         # glibc gives each thread a heap of its own, where a layer's freed activations are of no use to the next.
-        self._heap = Heap() if pager.planner.device.type == "cpu" else None
+        self._heap = Heap() if device.type == "cpu" else None
 
     def run(self, works: Sequence[Work]) -> None:
-        settings, records = _thread_settings(self._pager.planner.device), self._pager.records
+        settings = _thread_settings(self._device)
         runners = [_Runner(partial(self._main, work, settings)) for work in works]
-        self._pager.turns = self
         try:
             while waiting := [runner for runner in runners if not runner.done]:
                 for runner in waiting:
-                    self._running, self.is_last, self._pager.records = runner, runner is waiting[-1], records
+                    self._running, self.is_last = runner, runner is waiting[-1]
                     runner.resume()
                     self._back.acquire()
                     if self._error is not None:
@@ -115,16 +82,14 @@ class Interleaver:
                     self._running = runner
                     runner.go.release()
                     runner.thread.join()
-            self._pager.turns = self._error = None
-            for pool in self._pager.pools.values():
-                pool.favour(None)
+            self._error = None
 
     def pause(self) -> None:
-        """Called between layers: let each of the others have its turn."""
+        """Called between layers: let each of the others go through this one."""
         runner = self._running
         if runner is None or runner.thread is not threading.current_thread():
             return
-        with _keeping(self._pager, self._generators):
+        with keeping_random_state(self._device):
             self._back.release()
             runner.go.acquire()
         if self._abandoned:

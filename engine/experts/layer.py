@@ -1,216 +1,200 @@
-"""One layer's experts in a pager. This is the dispatch seam: autograd calls only `forward` and `backward`."""
+"""One layer's experts on this machine, and the seam behind which they may run somewhere else."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pagemoe.experts import train_prefetch
-from pagemoe.experts.executors import per_expert as grouped
-from pagemoe.experts.executors import rectangle
-from pagemoe.experts.executors.token import TokenExperts
+from pagemoe.experts.cache import ExpertCache
+from pagemoe.experts.driver import Executor, drive
+from pagemoe.experts.executors import per_expert, rectangle
+from pagemoe.experts.executors.tiled_check import uses_tiles
+from pagemoe.experts.executors.token import LoneToken, Token, TokenExecutor, TokenKernel
 from pagemoe.experts.maths import ExpertMaths
 from pagemoe.experts.routing import DROPPED, Routing
-from pagemoe.pager.layout import Key, Tensors
-from pagemoe.pager.pool import Page
+from pagemoe.experts.step import StepContext
+from pagemoe.memory.plan import WINDOW
+from pagemoe.pager.header import Spec
+from pagemoe.pager.layout import Key, PageLayout, Tensors
+from pagemoe.torch_internals import in_backward, no_function_modes
 
-if TYPE_CHECKING:
-    from pagemoe.decode.cpu.lockstep import Token
-    from pagemoe.experts.pager import ExpertPager
-
-_DISPATCHERS = {"grouped": grouped, "rectangle": rectangle}
+Gradients = tuple[Tensor, Tensor]  # of the input and of the routing weights
+Predictor = Callable[[Routing], list[int]]  # the next layer's likely experts
 _WORTH_TRIMMING = 1 << 17  # bytes of input
 _DENSE_SHARE = 0.75  # when a layer uses this share of its experts, the next is read whole
 _FEW_TOKENS = 32  # unless the pass is this short: it then waits for the disk, and every needless read counts
 
 
-def in_backward() -> bool:
-    """True inside a backward pass, and so also while a checkpointed layer is recomputed."""
-    return torch._C._current_graph_task_id() != -1
+class Dispatcher(Protocol):
+    """What autograd calls: an `ExpertLayer`, or a wrapper that sends the tokens to other processes."""
+
+    def forward(self, step: StepContext, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor: ...
+
+    def backward(
+        self, step: StepContext, hidden: Tensor, index: Tensor, weights: Tensor, dy: Tensor, train: bool
+    ) -> Gradients:
+        """With `train`, the experts' own gradients go to their pages."""
+
+
+@runtime_checkable
+class TokenDispatcher(Protocol):
+    def decode(self, step: StepContext, tokens: Sequence[Token], threads: int) -> np.ndarray:
+        """`[tokens, top_k, width]`, for a decoder that holds the cache, and routes and weights for itself."""
 
 
 class ExpertLayer:
-    def __init__(self, pager: "ExpertPager", layer: int, maths: ExpertMaths, dispatch: str) -> None:
-        self.pager, self.layer, self.maths = pager, layer, maths
-        self.count = pager.weights.layers[layer].count
-        self.held = range(self.count)  # the experts that this rank pages
-        specs = pager.weights.layers[layer].layout.specs
-        self.input_size, self.output_size = (
-            maths.shape(specs, maths.projections[0])[1],
-            maths.shape(specs, maths.last)[0],
-        )
-        self.previous: ExpertLayer | None = None
+    def __init__(
+        self, cache: ExpertCache, index: int, maths: ExpertMaths, dispatch: str, previous: "ExpertLayer | None"
+    ) -> None:
+        self.cache, self.index, self.maths, self.is_reference = cache, index, maths, dispatch == "rectangle"
+        self.count = cache.weights.layers[index].count
+        self.input_size = maths.shape(self.layout.specs, maths.projections[0])[1]
+        self.output_size = maths.shape(self.layout.specs, maths.last)[0]
+        self.previous = previous
         self.next: ExpertLayer | None = None
-        self.guess_next: Callable[[Routing], list[int]] | None = None
-        self.chosen: frozenset[int] | None = None  # if set, only these experts train
+        if previous is not None:
+            previous.next = self
+        self.predictor: Predictor | None = None
         self.uses = [0] * self.count  # tokens routed to each expert so far
-        self.version = 0  # rises whenever weights change
-        self._dispatcher = _DISPATCHERS[dispatch]
         self.last_routed: list[int] = []
-        self._token_experts: TokenExperts | None = None
-        self._ahead: tuple[ExpertLayer, list[int]] | None = None
-
-    def forward(self, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-        with self._computing(hidden):
-            routing = Routing(index, self.count)
-            self._ahead = None
-            if not in_backward():
-                self._record(
-                    routing.choices() if routing.tokens == 1 else routing.experts, routing.loads, routing.tokens
-                )
-                self._ahead = (self.next, self._expected_next(routing)) if self.next else None
-            return self._forward(routing, hidden, weights).to(hidden.dtype)
-
-    def backward(
-        self, hidden: Tensor, index: Tensor, weights: Tensor, dy: Tensor, train: bool
-    ) -> tuple[Tensor, Tensor]:
-        """The gradients of `hidden` and `weights`. With `train`, those of the experts go to their pages."""
-        with self._computing(hidden):
-            self._ahead = (self.previous, self.previous.last_routed) if self.previous else None
-            routing = Routing(index, self.count)
-            d_hidden, d_weights = self._backward(routing, hidden, weights, dy.contiguous(), train)
-            return d_hidden.to(hidden.dtype), d_weights.view(weights.shape).to(weights.dtype)
-
-    def decode(self, x: np.ndarray, experts: list[int], guess: list[int], threads: int) -> np.ndarray:
-        """`forward` for the fused decoder, which holds the pager and routes for itself: a row for each expert."""
-        loads = [0] * self.count
-        for expert in experts:
-            loads[expert] = 1
-        self.announce(experts, loads, 1, guess)
-        return self._decode(x, experts, threads)
-
-    def decode_many(self, tokens: list["Token"], threads: int) -> np.ndarray:
-        """`decode` for a token from each of several sequences, on experts that are here."""
-        chosen = [expert for token in tokens for expert in token.experts]
-        guess = [expert for rank in zip(*(token.guess for token in tokens), strict=True) for expert in rank]
-        self.announce(chosen, np.bincount(chosen, minlength=self.count).tolist(), len(tokens), guess)
-        assert self._token_experts is not None
-        return self._token_experts.run_many(tokens, threads)
-
-    def announce(self, experts: list[int], loads: list[int], tokens: int, guess: list[int]) -> None:
-        """Record a routing that was made elsewhere, and the next layer's experts that `read_ahead` should fetch."""
-        self._record(experts, loads, tokens)
-        self._ahead = (self.next, list(dict.fromkeys(guess))) if self.next and guess else None
+        self.version = 0  # rises whenever weights change
+        self._token_kernel: TokenKernel | None = None
 
     @property
-    def replaceable(self) -> bool:
-        """Whether a decoder may compute these experts itself, from this pager's slots."""
-        return (
-            type(self) is ExpertLayer and self._dispatcher is not rectangle and self.layer not in self.pager.elsewhere
-        )
+    def held(self) -> range:
+        return self.cache.held[self.index]
 
-    # The next three do the computing. A bank whose experts run somewhere else overrides them.
-
-    def _forward(self, routing: Routing, hidden: Tensor, weights: Tensor) -> Tensor:
-        with train_prefetch.going_forward(self, recomputing=in_backward()):
-            return self._dispatcher.forward(self, routing, hidden, weights)
-
-    def _backward(
-        self, routing: Routing, hidden: Tensor, weights: Tensor, dy: Tensor, train: bool
-    ) -> tuple[Tensor, Tensor]:
-        with train_prefetch.going_backward(self, train=train):
-            return self._dispatcher.backward(self, routing, hidden, weights, dy, train)
-
-    def _decode(self, x: np.ndarray, experts: list[int], threads: int) -> np.ndarray:
-        assert self._token_experts is not None
-        return self._token_experts.run(x, experts, threads)
-
-    def token_experts(self) -> TokenExperts | None:
-        """The kernel for a single token, if these experts suit it."""
-        if self.pager.planner.device.type != "cpu" or self._dispatcher is not grouped:
-            return None
-        layout = self.pager.weights.layers[self.layer].layout
-        if self._token_experts is None or self._token_experts.layout is not layout:
-            self._token_experts = TokenExperts(self, layout)
-        return self._token_experts if self._token_experts.usable else None
+    @property
+    def layout(self) -> PageLayout:
+        return self.cache.weights.layers[self.index].layout
 
     def keys(self, experts: Sequence[int]) -> list[Key]:
-        return [(self.layer, expert) for expert in experts]
+        return [(self.index, expert) for expert in experts]
 
-    def resident_first(self, experts: Sequence[int]) -> list[int]:
-        return [expert for _, expert in self.pager.weights.table.resident_first(self.keys(experts))]
+    def forward(self, step: StepContext, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        with self.computing(hidden):
+            routing = Routing(index, self.count)
+            ahead = self.announce(step, routing, self.predictor)
+            return self.run_forward(step, routing, hidden, weights, ahead).to(hidden.dtype)
 
-    @contextmanager
-    def pages(self, experts: Sequence[int], *, read_ahead: bool = True) -> Iterator[Iterator[tuple[int, Tensors]]]:
-        """Each expert's weights and adapters. Resident ones come first, so they compute while the rest load."""
-        order = self.resident_first(experts)
-        with self.stream(order) as pages:
-            # Once behind this layer's own loads, and again when its slots are free.
-            if read_ahead:
-                self.read_ahead()
-            yield zip(order, pages, strict=True)
-        if read_ahead:
-            self.read_ahead()
+    def backward(
+        self, step: StepContext, hidden: Tensor, index: Tensor, weights: Tensor, dy: Tensor, train: bool
+    ) -> Gradients:
+        with self.computing(hidden):
+            d_hidden, d_weights = self.run_backward(step, Routing(index, self.count), hidden, weights, dy, train)
+            return d_hidden.to(hidden.dtype), d_weights.view(weights.shape).to(weights.dtype)
 
-    @contextmanager
-    def stream(self, experts: Sequence[int], *, window: int | None = None) -> Iterator[Iterator[Tensors]]:
-        """The same tensors, in the order given."""
-        with self.pager.weights.stream(self.keys(experts), window=window) as weights:
-            if not self.maths.lora_scale:
-                yield (page.tensors for page in weights)
-                return
-            with self.pager.adapters.stream(self.keys(experts), window=window) as adapters:
-                yield (page.tensors | adapter.tensors for page, adapter in zip(weights, adapters, strict=True))
+    def decode(self, step: StepContext, tokens: Sequence[Token], threads: int) -> np.ndarray:
+        return self.run_tokens(tokens, threads, self.announce_tokens(step, tokens))
+
+    # The parts of those three, for wrappers and for decoders. `announce` returns the pages to read ahead.
 
     @contextmanager
-    def pages_and_gradients(
-        self, experts: Sequence[int], *, train: bool
-    ) -> Iterator[Iterator[tuple[int, Tensors, Page | None]]]:
-        """As `pages`, with the gradient page to add to for each expert that trains."""
-        order = self.resident_first(experts)
-        trained = [e for e in order if self.chosen is None or e in self.chosen] if train else []
-        with ExitStack() as stack:
-            pages = stack.enter_context(self.pages(order))
-            gradients, finish = stack.enter_context(self.pager.gradients.collect(self.keys(trained)))
-
-            def triples() -> Iterator[tuple[int, Tensors, Page | None]]:
-                wanted = set(trained)
-                for expert, page in pages:
-                    gradient = next(gradients) if expert in wanted else None
-                    yield expert, page, gradient
-                    if gradient is not None:
-                        finish(gradient, page)
-
-            yield triples()
-
-    @contextmanager
-    def _computing(self, hidden: Tensor) -> Iterator[None]:
-        with (
-            self.pager.in_use(),
-            torch._C.DisableTorchFunction(),
-            torch.autocast(hidden.device.type, enabled=False),
-        ):
+    def computing(self, hidden: Tensor) -> Iterator[None]:
+        with self.cache.in_use(), no_function_modes(), torch.autocast(hidden.device.type, enabled=False):
             if hidden.is_cpu and hidden.nbytes >= _WORTH_TRIMMING:
-                self.pager.planner.keep_to_plan()
+                self.cache.planner.keep_to_plan()
             yield
 
-    def _record(self, experts: list[int], loads: list[int], tokens: int) -> None:
-        self.last_routed = [expert for expert in dict.fromkeys(experts) if expert != DROPPED]
-        if self.pager.observer is not None:
-            self.pager.observer(self, self.last_routed, loads, tokens)
-        for expert in self.last_routed:
-            self.uses[expert] += loads[expert]
-        if not self.pager.holds_everything:
-            self.pager.weights.visit(self.layer, loads, tokens)
-        if self.maths.lora_scale:
-            self.pager.adapters.visit(self.layer, loads, tokens)
-
-    def _expected_next(self, routing: Routing) -> list[int]:
-        assert self.next is not None
-        if not self.pager.prefetch or self.pager.all_loaded:
+    def announce(self, step: StepContext, routing: Routing, predictor: Predictor | None) -> list[Key]:
+        """Count a routing toward eviction and statistics, unless it is being recomputed."""
+        if in_backward():
+            return []
+        tokens = routing.token_count
+        self._record(step, routing.choices() if tokens == 1 else routing.experts, routing.loads, tokens)
+        if self.next is None or not self.cache.prefetch or self.cache.all_loaded:
             return []
         dense = len(routing.experts) >= _DENSE_SHARE * len(self.held)
-        guess = self._guess(routing) if not dense or routing.tokens <= _FEW_TOKENS else []
-        return sorted(self.next.held, key=self.next.uses.__getitem__, reverse=True) if dense and not guess else guess
+        guess = predictor(routing) if predictor and (not dense or tokens <= _FEW_TOKENS) else []
+        if dense and not guess:
+            guess = sorted(self.next.held, key=self.next.uses.__getitem__, reverse=True)
+        return self.next.keys(guess)
 
-    def _guess(self, routing: Routing) -> list[int]:
-        return self.guess_next(routing) if self.guess_next else []
+    def announce_choices(self, step: StepContext, choices: list[int], tokens: int, guess: list[int]) -> list[Key]:
+        loads = [0] * self.count
+        for expert in choices:
+            loads[expert] += 1
+        self._record(step, choices, loads, tokens)
+        return self.next.keys(list(dict.fromkeys(guess))) if self.next else []
 
-    def read_ahead(self) -> None:
-        if self._ahead is not None and self.pager.prefetch:
-            bank, experts = self._ahead
-            if bank.layer not in self.pager.elsewhere:
-                self.pager.weights.prefetch(bank.keys(experts))
+    def announce_tokens(self, step: StepContext, tokens: Sequence[Token]) -> list[Key]:
+        best_first = [expert for rank in zip(*(token.guess for token in tokens), strict=True) for expert in rank]
+        return self.announce_choices(step, [e for token in tokens for e in token.experts], len(tokens), best_first)
+
+    def run_forward(
+        self, step: StepContext, routing: Routing, hidden: Tensor, weights: Tensor, ahead: Sequence[Key]
+    ) -> Tensor:
+        with train_prefetch.going_forward(self.cache, step, self.index, ahead):
+            return drive(self.cache, self.index, self.forward_executor(routing, hidden, weights), ahead=ahead)
+
+    def run_backward(
+        self, step: StepContext, routing: Routing, hidden: Tensor, weights: Tensor, dy: Tensor, train: bool
+    ) -> Gradients:
+        ahead, executor = self.wanted_before(), self.backward_executor(routing, hidden, weights, dy.contiguous())
+        with train_prefetch.going_backward(self.cache, step, self.index, ahead, train=train):
+            return drive(self.cache, self.index, executor, ahead=ahead, train=train)
+
+    def run_tokens(self, tokens: Sequence[Token], threads: int, ahead: Sequence[Key]) -> np.ndarray:
+        assert self._token_kernel is not None
+        return drive(self.cache, self.index, TokenExecutor(self._token_kernel, tokens, threads), ahead=ahead)
+
+    def wanted_before(self) -> list[Key]:
+        """The pages that a backward pass will want after this layer's."""
+        return self.previous.keys(self.previous.last_routed) if self.previous else []
+
+    # The choice of executor must not depend on what is resident.
+
+    def forward_executor(self, routing: Routing, hidden: Tensor, weights: Tensor) -> Executor[Tensor]:
+        if self.is_reference:
+            return rectangle.Forward(self.maths, routing, hidden, weights, self.output_size)
+        if routing.is_lone_token and (kernel := self.token_kernel()):
+            return LoneToken(kernel, routing, hidden, weights)
+        if uses_tiles(self.maths, self._specs(), routing, hidden):
+            from pagemoe.experts.executors import tiled  # it imports Triton
+
+            return tiled.Forward(self.maths, routing, hidden, weights, self.output_size)
+        return per_expert.Forward(self.maths, routing, hidden, weights, self.output_size)
+
+    def backward_executor(self, routing: Routing, hidden: Tensor, weights: Tensor, dy: Tensor) -> Executor[Gradients]:
+        if self.is_reference:
+            return rectangle.Backward(self.maths, routing, hidden, weights, dy)
+        if uses_tiles(self.maths, self._specs(), routing, hidden):
+            from pagemoe.experts.executors import tiled
+
+            return tiled.Backward(self.maths, routing, hidden, weights, dy)
+        return per_expert.Backward(self.maths, routing, hidden, weights, dy)
+
+    def token_kernel(self) -> TokenKernel | None:
+        """The CPU kernel for single tokens, if these experts suit it."""
+        if self.cache.planner.device.type != "cpu" or self.is_reference:
+            return None
+        if self._token_kernel is None or self._token_kernel.layout is not self.layout:
+            self._token_kernel = TokenKernel(self.maths, self.layout)
+        return self._token_kernel if self._token_kernel.usable else None
+
+    @contextmanager
+    def every_page(self) -> Iterator[Iterator[Tensors]]:
+        """Each expert's weights and adapters in order, for copying them out."""
+        keys, pools = self.keys(range(self.count)), self.cache.inputs_of(self.index)
+        with ExitStack() as stack:
+            streams = [stack.enter_context(pool.stream(keys, window=WINDOW)) for pool in pools]
+            yield (pages[0].tensors | pages[-1].tensors for pages in zip(*streams, strict=True))
+
+    def _specs(self) -> dict[str, Spec]:
+        pools = self.cache.inputs_of(self.index)
+        return {name: spec for pool in pools for name, spec in pool.layers[self.index].layout.specs.items()}
+
+    def _record(self, step: StepContext, experts: list[int], loads: list[int], tokens: int) -> None:
+        self.last_routed = [expert for expert in dict.fromkeys(experts) if expert != DROPPED]
+        if step.observer is not None:
+            step.observer(self.index, self.last_routed, loads, tokens)
+        for expert in self.last_routed:
+            self.uses[expert] += loads[expert]
+        if not self.cache.holds_everything:
+            self.cache.weights.visit(self.index, loads, tokens)
+        if self.maths.lora_scale:
+            self.cache.adapters.visit(self.index, loads, tokens)

@@ -1,6 +1,6 @@
-"""A bank of experts as an `nn.Module`."""
+"""A layer of experts as an `nn.Module`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -8,39 +8,44 @@ import torch
 from torch import Tensor, nn
 
 from pagemoe.experts.function import run_experts
-from pagemoe.experts.layer import ExpertLayer
+from pagemoe.experts.layer import Dispatcher
 from pagemoe.experts.maths import BIAS
 from pagemoe.experts.pager import ExpertPager
+from pagemoe.experts.zero_grad import GradientFlag
 from pagemoe.memory.machine import free_ram, resolve_device
 from pagemoe.memory.plan import WINDOW
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.layout import Tensors
 from pagemoe.pager.pool import Pool
+from pagemoe.torch_internals import member_tables
 from pagemoe.units import format_size
 
 
 class ExpertsModule(nn.Module):
-    """`anchor` is one number that stands for the pages wherever torch expects a tensor.
+    """`anchor` is one number that stands for the pages in autograd. Its `requires_grad` says whether they train.
 
-    Its `requires_grad` says whether they train. Its `grad` is -0.0 while they hold gradients: either
-    form of `zero_grad` erases that, and clipping does not.
+    `flag` is the parameter through which `zero_grad` reaches them. It may be the anchor itself.
     """
 
-    def __init__(self, bank: ExpertLayer, anchor: Tensor) -> None:
+    def __init__(self, pager: ExpertPager, layer: int, anchor: Tensor, flag: nn.Parameter) -> None:
         super().__init__()
-        self.bank, self.anchor = bank, anchor
-        self.pager, self.layer, self.num_experts = bank.pager, bank.layer, bank.count
-        self.pages_in_state_dict = True
-        self._has_gradients = False
-        self.pager.gradients.watchers.append(self._notice_zero_grad)
+        self.pager, self.layer, self.local, self.anchor = pager, layer, pager.layers[layer], anchor
+        self.num_experts, self.pages_in_state_dict = self.local.count, True
+        pager.cache.gradients.flags[layer] = GradientFlag(flag)
+
+    @property
+    def dispatcher(self) -> Dispatcher:
+        return self.pager.dispatchers[self.layer]
 
     def forward(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """The weighted sum of each token's experts: `[tokens, hidden]`, and `[tokens, k]` twice."""
-        if hidden.shape[-1:] != (self.bank.input_size,) or not (
+        if hidden.shape[-1:] != (self.local.input_size,) or not (
             top_k_index.shape == top_k_weights.shape and top_k_index.shape[:-1] == hidden.shape[:-1]
         ):
             shapes = ", ".join(str(list(tensor.shape)) for tensor in (hidden, top_k_index, top_k_weights))
-            raise PagemoeError(f"experts take [tokens, {self.bank.input_size}], [tokens, k], [tokens, k], not {shapes}")
+            raise PagemoeError(
+                f"experts take [tokens, {self.local.input_size}], [tokens, k], [tokens, k], not {shapes}"
+            )
         if top_k_index.is_floating_point():
             raise PagemoeError("top_k_index must hold integers; the order is hidden, top_k_index, top_k_weights")
         if hidden.device != self.anchor.device:
@@ -48,24 +53,20 @@ class ExpertsModule(nn.Module):
         if hidden.dim() == 2:
             return run_experts(self, hidden, top_k_index, top_k_weights)
         flat = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (hidden, top_k_index, top_k_weights))
-        return run_experts(self, *flat).view(*hidden.shape[:-1], self.bank.output_size)
+        return run_experts(self, *flat).view(*hidden.shape[:-1], self.local.output_size)
 
     def expect_gradients(self) -> None:
         """Called before a backward pass adds to this layer's gradient pages."""
         self.pager.check_trainable(experts=True)
-        self._notice_zero_grad()
-        self.anchor.grad, self._has_gradients = torch.full_like(self.anchor, -0.0), True
+        self.pager.cache.gradients.expect([self.layer])
         self.pager.guard.install()
-        if self.pager.frozen:
-            self.pager.frozen = False
-            self.pager.planner.invalidate()
-        self.pager.planner.begin_training()
+        self.pager.cache.begin_training()
 
     def stacked(self, pool: Pool) -> Tensors:
         """Copies of the pages that this rank holds, on the CPU, stacked by expert as transformers keeps them."""
-        specs, held = pool.layers[self.layer].layout.specs, self.bank.held
+        specs, held = pool.layers[self.layer].layout.specs, self.local.held
         stacks = {name: torch.empty((len(held), *spec.shape), dtype=spec.dtype) for name, spec in specs.items()}
-        with self.pager.in_use(), pool.stream(self.bank.keys(held), window=WINDOW) as pages:
+        with self.pager.cache.in_use(), pool.stream(self.local.keys(held), window=WINDOW) as pages:
             for (_, expert), tensors, _ in pages:
                 for name, tensor in tensors.items():
                     stacks[name][expert - held.start] = tensor
@@ -75,21 +76,9 @@ class ExpertsModule(nn.Module):
         self.anchor.requires_grad_(requires_grad)
         return super().requires_grad_(requires_grad)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
-        self.anchor.grad = None
-
     def extra_repr(self) -> str:
-        specs = self.pager.weights.layers[self.layer].layout.specs
+        specs = self.local.layout.specs
         return f"{self.num_experts} paged experts: " + ", ".join(f"{n} {list(s.shape)}" for n, s in specs.items())
-
-    def _notice_zero_grad(self) -> None:
-        if self._has_gradients and (self.anchor.grad is None or not self.anchor.grad.signbit()):
-            self._has_gradients = False
-            self.pager.gradients.clear(self.layer)
-
-    def _pools(self) -> Iterator[Pool]:
-        return (pool for pool in (self.pager.weights, self.pager.adapters) if self.layer in pool.layers)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Make `to`, `cuda`, `double` and the rest move the pages too."""
@@ -98,16 +87,16 @@ class ExpertsModule(nn.Module):
         if not isinstance(self.anchor, nn.Parameter):
             self.anchor.data = fn(self.anchor.data)
         if (self.anchor.dtype, self.anchor.device) != (before.dtype, before.device):
-            layer = self.pager.weights.layers[self.layer]
-            dense = [name for name in layer.layout.specs if self.bank.maths.format is None or name.endswith(BIAS)]
-            self.pager.define(
-                self.pager.weights, self.layer, replace(layer, layout=layer.layout.cast(self.anchor.dtype, dense))
+            layer = self.pager.cache.weights.layers[self.layer]
+            dense = [name for name in layer.layout.specs if self.local.maths.format is None or name.endswith(BIAS)]
+            self.pager.cache.define(
+                self.pager.cache.weights, self.layer, replace(layer, layout=layer.layout.cast(self.anchor.dtype, dense))
             )
-            self.pager.planner.invalidate(resolve_device(self.anchor.device))
+            self.pager.cache.planner.invalidate(resolve_device(self.anchor.device))
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        for pool in self._pools() if self.pages_in_state_dict else ():
+        for pool in self.pager.cache.inputs_of(self.layer) if self.pages_in_state_dict else ():
             # Every layer's copy is about to be made, and the first must already refuse.
             later = (i for i in pool.layers if i >= self.layer)
             remaining = sum(pool.layers[i].layout.nbytes * len(self.pager.layers[i].held) for i in later)
@@ -120,12 +109,14 @@ class ExpertsModule(nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **kwargs: Any) -> None:
         missing, unexpected, errors = rest[2:5]
-        known = {name for pool in self._pools() for name in pool.layers[self.layer].layout.specs} | set(self._modules)
+        known = {
+            name for pool in self.pager.cache.inputs_of(self.layer) for name in pool.layers[self.layer].layout.specs
+        } | set(member_tables(self)[0])
         unexpected += [key for key in state_dict if key.removeprefix(prefix).partition(".")[0] not in known]
-        for pool in self._pools() if self.pages_in_state_dict else ():
+        for pool in self.pager.cache.inputs_of(self.layer) if self.pages_in_state_dict else ():
             stacks = {}
             for name, spec in pool.layers[self.layer].layout.specs.items():
-                value, shape = state_dict.get(prefix + name), (len(self.bank.held), *spec.shape)
+                value, shape = state_dict.get(prefix + name), (len(self.local.held), *spec.shape)
                 if value is None:
                     missing.append(prefix + name)
                 elif value.shape != shape:
@@ -135,12 +126,12 @@ class ExpertsModule(nn.Module):
             self._overwrite(pool, stacks)
 
     def _overwrite(self, pool: Pool, stacks: dict[str, Tensor]) -> None:
-        keys = self.bank.keys(self.bank.held if stacks else ())
-        self.bank.version += 1
-        with self.pager.in_use(), pool.stream(keys, write=True, window=WINDOW) as pages:
+        keys = self.local.keys(self.local.held if stacks else ())
+        self.local.version += 1
+        with self.pager.cache.in_use(), pool.stream(keys, write=True, window=WINDOW) as pages:
             for (_, expert), tensors, _ in pages:
                 for name, stack in stacks.items():
-                    tensors[name].copy_(stack[expert - self.bank.held.start])
+                    tensors[name].copy_(stack[expert - self.local.held.start])
 
 
 def experts_in(model: nn.Module) -> list[ExpertsModule]:
@@ -152,5 +143,5 @@ def pagers_of(model: nn.Module) -> list[ExpertPager]:
 
 
 def trunk_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    anchors = {id(module.anchor) for module in experts_in(model)}
-    return {name: parameter for name, parameter in model.named_parameters() if id(parameter) not in anchors}
+    flags = {id(flag.parameter) for pager in pagers_of(model) for flag in pager.cache.gradients.flags.values()}
+    return {name: parameter for name, parameter in model.named_parameters() if id(parameter) not in flags}

@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor, nn
 
-from pagemoe.experts.balance import RouterLosses, RouterRecord, router_losses
-from pagemoe.experts.layer import in_backward
+from pagemoe.experts.balance import RouterLosses, router_losses
 from pagemoe.experts.parallel import ALONE, PADDED
 from pagemoe.experts.routing import DROPPED
 from pagemoe.experts.standalone import PagedExperts
+from pagemoe.experts.step import RouterRecord
 from pagemoe.kernels.precision import at_least_fp32
 from pagemoe.options import check_count, check_number, check_type
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.torch_internals import in_backward, transforms_active
 
 
 class PagedMoE(nn.Module):
@@ -47,8 +48,8 @@ class PagedMoE(nn.Module):
         if self.top_k > 1:  # a single weight would always be 1, and the router would get no gradient
             weights = weights / weights.sum(-1, keepdim=True)
         record = RouterRecord(logits, index, None if mask is None else mask.reshape(-1).bool())
-        if self.pager.records is not None:
-            self.pager.records.append(record)
+        if self.pager.step.records is not None:
+            self.pager.step.records.append(record)
         if _counts():
             self._last = record
         if record.real is not None:
@@ -74,7 +75,7 @@ class PagedMoE(nn.Module):
 
         The tokens of all ranks stand in one queue, so the same ones are dropped at any world size.
         """
-        parallel = ALONE if torch._C._are_functorch_transforms_active() else self.pager.parallel
+        parallel = ALONE if transforms_active() else self.pager.parallel
         asks = index.T[:, :, None] == torch.arange(
             self.experts.num_experts, device=index.device
         )  # [k, tokens, experts]
@@ -90,4 +91,4 @@ class PagedMoE(nn.Module):
 
 def _counts() -> bool:
     """False in a recompute and under torch.func, which must leave no trace."""
-    return not in_backward() and not torch._C._are_functorch_transforms_active()
+    return not in_backward() and not transforms_active()

@@ -1,6 +1,6 @@
 """What the engine asks of the processes that share a model, with the answers of a process that works alone.
 
-`ranks.Ranks` and `zero.SharedTrunk` give the answers for several. There, a method marked *collective* must be
+`Ranks` and `SharedTrunk`, in `distributed`, give the answers for several. There, a method marked *collective* must be
 called by every rank, in the same order.
 """
 
@@ -11,13 +11,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor, nn
 
-if TYPE_CHECKING:
-    from pagemoe.checkpoint.source import Source
-    from pagemoe.experts.layer import ExpertLayer
-    from pagemoe.experts.pager import ExpertPager
-    from pagemoe.training.trunk import TrunkStorage
+from pagemoe.experts.layer import ExpertLayer
+from pagemoe.pager.spill_file import Rows
 
-PADDED = -2  # an expert index that marks padding. Only a distributed bank tells it from a dropped assignment
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from pagemoe.experts.pager import ExpertPager
+
+PADDED = -2  # an expert index that marks padding. Only an expert-parallel layer tells it from a dropped assignment
 PARALLEL_ATTRIBUTE = "_pagemoe_team"
 Result = TypeVar("Result")
 
@@ -37,7 +39,7 @@ class TrunkShare:
         """Whether it is the one that counts the gradient in the norm, and saves the state."""
         return True
 
-    def attach(self, storage: "TrunkStorage") -> None:
+    def attach(self, gradient_of: Callable[[Tensor], Rows | None]) -> None:
         """Learn where the gradients are."""
 
     def reduce(self) -> None:
@@ -63,9 +65,9 @@ class ParallelContext:
         """This rank's rows of a global batch."""
         return dict(batch)
 
-    def owned(self, bank: "ExpertLayer") -> range:
+    def owned(self, layer: ExpertLayer) -> range:
         """The experts that this rank alone counts in the norm and saves."""
-        return bank.held
+        return layer.held
 
     def place(self, pager: "ExpertPager") -> None:
         """Leave a pager with this rank's experts."""
@@ -83,7 +85,7 @@ class ParallelContext:
     def check_unreplicated(self, pager: "ExpertPager") -> None:
         """Raise unless each expert's gradient is whole on one rank when its backward ends."""
 
-    def lead(self, model: Any, work: Callable[[], Result]) -> Result | None:
+    def lead(self, model: "PreTrainedModel", work: Callable[[], Result]) -> Result | None:
         """Collective: rank 0 runs `work`, which calls `model`. The others lend it their experts, and get None."""
         return work()
 
@@ -105,9 +107,6 @@ class ParallelContext:
 
     def agree(self, values: Mapping[str, Any]) -> None:
         """Collective: raise unless every rank has these values."""
-
-    def agree_on(self, source: "Source") -> None:
-        """Collective: raise unless every rank has opened this checkpoint, and this save of a run."""
 
     def meet_in(self, folder: Path) -> str:
         """Collective: check that all ranks see one folder, and return an ending for this rank's file names."""

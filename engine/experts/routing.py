@@ -42,6 +42,11 @@ class Routing:
         self.experts = [expert for expert, load in enumerate(self.loads) if load]
         self.starts: list[int] = counts.cumsum().tolist()  # of each expert, among the sorted assignments
 
+    @property
+    def is_lone_token(self) -> bool:
+        """One token, whose choices are distinct experts."""
+        return self.token_count == 1 and len(self.experts) == len(self._flat)
+
     def choices(self) -> list[int]:
         """The expert of each assignment."""
         return self._flat.tolist()

@@ -7,13 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from pagemoe.experts.cache import ExpertCache
 from pagemoe.experts.maths import BIAS, ExpertMaths
 from pagemoe.experts.module import ExpertsModule
 from pagemoe.experts.pager import ExpertPager
 from pagemoe.memory.machine import resolve_device
 from pagemoe.memory.needs import Budget
 from pagemoe.options import DISPATCHES, check_choice, check_count
-from pagemoe.pager.disk_tier import Layer
+from pagemoe.pager.disk_tier import LayerPages
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout, Tensors
@@ -55,12 +56,13 @@ class PagedExperts(ExpertsModule):
         if resident is not None:
             parse_resident(resident, num_experts)
         if pager is None:
-            pager = ExpertPager(Budget(resident=resident), resolve_device(anchor.device), workdir)
-        elif workdir is not None or resident not in (None, pager.planner.budget.resident):
+            pager = ExpertPager(ExpertCache(Budget(resident=resident), resolve_device(anchor.device), workdir))
+        elif workdir is not None or resident not in (None, pager.cache.planner.budget.resident):
             raise PagemoeError("a shared pager keeps its own resident and workdir; give them to the first experts")
         seed = int(torch.randint(2**62, (), device="cpu"))
-        layer = Layer(layout, num_experts, lambda expert: ComputedPage(partial(_initialise, seed, expert)))
-        super().__init__(pager.add(max(pager.layers, default=-1) + 1, layer, _KINDS[kind], dispatch), anchor)
+        pages = LayerPages(layout, num_experts, lambda expert: ComputedPage(partial(_initialise, seed, expert)))
+        layer = pager.add(max(pager.layers, default=-1) + 1, pages, _KINDS[kind], dispatch)
+        super().__init__(pager, layer.index, anchor, anchor)
         self.hidden_size = hidden_size
         pager.guard.parameters.append(self.parameters)
 

@@ -1,7 +1,6 @@
 """A weight matrix as it is stored, and the best way on this machine to multiply by it."""
 
 import functools
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pagemoe.kernels import selfcheck
+from pagemoe.kernels import backends, selfcheck
 from pagemoe.kernels.precision import product, product_in_blocks
 from pagemoe.quant import codes
 from pagemoe.quant.formats import Format
+from pagemoe.torch_internals import transforms_active
 
 FEW_ROWS = 4  # up to here, reading the weights is the whole cost, and a kernel beats a matrix library
 LEAST_WEIGHTS = 1 << 16  # a smaller matrix would never repay the seconds that compiling takes
@@ -23,23 +23,21 @@ KINDS = {torch.float32: codes.F32, torch.bfloat16: codes.BF16, torch.float16: co
 @functools.cache
 def cpu_kernels() -> Any:
     """The module of CPU kernels, or None with a warning if they cannot run here."""
-    threads = torch.get_num_threads()
-    try:
+    threads, kernels = torch.get_num_threads(), None
+    with selfcheck.Check("the CPU kernels"):
         import numba
 
-        from pagemoe.kernels.cpu import products as cpu
+        from pagemoe.kernels.cpu import products
 
         numba.get_num_threads()  # starts the thread pool, which cached code expects to find
         weight, x, y = torch.ones(1, codes.GROUP, dtype=torch.float32), *np.ones((2, codes.GROUP), np.float32)
         job = Matrix(weight).descriptor()
         job[codes.INPUT], job[codes.OUTPUT] = x.ctypes.data, y.ctypes.data
-        cpu.multiply(job[None], 1)
-    except Exception as error:  # Numba and LLVM have error types of their own
-        warnings.warn(f"the CPU kernels are unavailable, so torch's slower ones are used: {error}", stacklevel=2)
-        return None
-    finally:
-        torch.set_num_threads(threads)  # starting Numba's pool resets OpenMP's count
-    return cpu
+        products.multiply(job[None], 1)
+        np.testing.assert_equal(y[0], codes.GROUP)
+        kernels = products
+    torch.set_num_threads(threads)  # starting Numba's pool resets OpenMP's count
+    return kernels
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,10 +73,11 @@ class Matrix:
         """`x @ W.T` straight from the stored weights, or None if no kernel serves this case."""
         if not 0 < len(x) <= FEW_ROWS or x.dtype not in KINDS or not self.suits_kernels:
             return None
-        if x.requires_grad or torch._C._are_functorch_transforms_active():
+        if x.requires_grad or transforms_active():
             return None
         if x.is_cuda:
-            return _on_cuda(self, x) if self.format and not selfcheck.turned_off() else None
+            served = self.format and not backends.turned_off() and cuda_kernel_passes(self.format, x.device)
+            return _on_cuda(self, x) if served else None
         if (cpu := cpu_kernels()) is None:
             return None
         wide, threads = x.float().contiguous(), cpu.use_threads(torch.get_num_threads())
@@ -122,27 +121,19 @@ class Matrix:
         return [slice(start, start + step) for start in range(0, len(self.data), step)]
 
 
-def _on_cuda(matrix: Matrix, x: Tensor) -> Tensor | None:
-    assert matrix.format is not None
-    kernel = checked_cuda_kernel(matrix.format, x.device)
-    return kernel(matrix, x) if kernel else None
+def _on_cuda(matrix: Matrix, x: Tensor) -> Tensor:
+    from pagemoe.kernels.triton.products import multiply
+
+    return multiply(matrix, x)
 
 
 @functools.cache
-def checked_cuda_kernel(format: Format, device: torch.device) -> Any:
-    """The Triton kernel if it agrees with plain torch on this device; else None, with a warning."""
-    try:
-        from pagemoe.kernels.triton.products import multiply
-
+def cuda_kernel_passes(format: Format, device: torch.device) -> bool:
+    def compare() -> None:
         generator = torch.Generator().manual_seed(0)
         data, scales = (tensor.to(device) for tensor in format.sample(40, 288, generator))
-        matrix = Matrix(data, scales, format)
         x = torch.randn(2, 288, generator=generator, dtype=torch.float32).to(device)
         expected = x.double() @ format.dequantise(data, scales).double().T
-        torch.testing.assert_close(
-            multiply(matrix, x).double(), expected, rtol=0, atol=1e-5 * float(expected.abs().max())
-        )
-    except Exception as error:  # Triton has error types of its own
-        warnings.warn(f"the {format.name} kernel failed its check, so torch dequantises: {error}", stacklevel=2)
-        return None
-    return multiply
+        selfcheck.assert_near(_on_cuda(Matrix(data, scales, format), x), expected, 1e-5)
+
+    return selfcheck.passes(f"the {format.name} kernel", compare)

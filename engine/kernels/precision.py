@@ -1,22 +1,15 @@
 """Matrix products for CPUs that store half precision well but multiply it badly."""
 
 import functools
-import platform
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from pagemoe.pager.reader import row_blocks
+from pagemoe.torch_internals import cpu_has_bf16
 
 _CAST_ELEMENTS = 1 << 20  # a block this size is still in cache when it is multiplied
-
-
-@functools.cache
-def cpu_has_bf16() -> bool:
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def needs_widening(dtype: torch.dtype, device: torch.device) -> bool:

@@ -1,57 +1,50 @@
-"""Where the training kernels may run, and the trial that each must pass before it is used."""
+"""The self-check harness: a fast path is tried against a plain one at first use, and gives way if it fails."""
 
-import importlib.util
-import os
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from typing import Any
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+from pagemoe.pager.errors import PagemoeError
 
 
-def turned_off() -> bool:
-    """No check survives a kernel that touches a bad address, since CUDA then refuses all further work."""
-    return os.environ.get("PAGEMOE_TRITON") == "0"
+@dataclass
+class Check:
+    """If its block raises, the user is warned and `failure` says why. The caller must then take the plain path."""
 
+    what: str
+    fallback: str = "torch's slower path is used"
+    failure: str | None = None
 
-@cache
-def runs_triton(device: torch.device) -> bool:
-    """Ampere is the first generation with bf16 tensor cores."""
-    if device.type != "cuda" or torch.version.hip or turned_off() or not importlib.util.find_spec("triton"):
-        return False
-    return torch.cuda.get_device_capability(device) >= (8, 0)
+    def __enter__(self) -> Self:
+        return self
 
-
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    """Queue a kernel on the current stream of its first argument's device."""
-    with torch.cuda.device_of(arguments[0]):
-        kernel[grid](*arguments, **options)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        # Triton, CUDA, Numba and LLVM have error types of their own. One of ours is no fault of a kernel.
+        if not isinstance(error, Exception) or isinstance(error, PagemoeError):
+            return False
+        self.failure = _reason_for(error)
+        warnings.warn(f"{self.what} failed the check, so {self.fallback}: {self.failure}", stacklevel=2)
+        return True
 
 
 def passes(what: str, compare: Callable[[], None]) -> bool:
-    """Whether `compare` returns. If it raises, the caller must take the plain path, and the user is told."""
+    """A `Check` on a new thread, which is clear of the caller's checkpoint, inference mode, autocast and transforms."""
 
     def apart() -> None:
         with torch.autograd.set_multithreading_enabled(False), torch.no_grad():
             compare()
 
-    try:
-        # A new thread is clear of the caller's checkpoint, inference mode, autocast and transforms.
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(apart).result()
-    except Exception as error:  # Triton has error types of its own
-        reason = reason_for(error)
-        warnings.warn(f"{what} failed the check against torch, whose slower path is used: {reason}", stacklevel=2)
-        return False
-    return True
+    with Check(what) as check, ThreadPoolExecutor(1) as thread:
+        thread.submit(apart).result()
+    return check.failure is None
 
 
-def reason_for(error: BaseException) -> str:
+def _reason_for(error: BaseException) -> str:
     """In one line. Triton puts source code before its reason, and CUDA puts general advice after its own."""
     while error.__cause__ is not None:
         error = error.__cause__

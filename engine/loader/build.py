@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from pagemoe.checkpoint import internals
 from pagemoe.checkpoint.folder import Checkpoint, check_supported
@@ -15,21 +15,24 @@ from pagemoe.checkpoint.stored import blank, open_stored
 from pagemoe.decode.cpu.linear import speed_up_linears
 from pagemoe.decode.cpu.runner import FusedDecoding
 from pagemoe.decode.graphs.runner import GraphDecoding
-from pagemoe.experts.module import experts_in
+from pagemoe.decode.route_predictor import attach_predictors
+from pagemoe.experts.cache import ExpertCache
 from pagemoe.experts.pager import ExpertPager
-from pagemoe.loader.model import Provenance, paged_class
+from pagemoe.loader.model import PagedCausalLM, paged_class
 from pagemoe.memory.machine import resolve_device
 from pagemoe.memory.needs import DEFAULT_CONTEXT, Budget, StateSpecs, Training, Trunk, Workload
 from pagemoe.memory.plan import WINDOW, Alternatives, halvings
 from pagemoe.models.int8_trunk import convert_modules
-from pagemoe.models.layer import ModelExperts, RoutePredictor, norm_before, router_beside
+from pagemoe.models.layer import ModelExperts, router_beside
 from pagemoe.models.lora import adapt_attention, adapter_pages, is_adapter
-from pagemoe.models.restore import restore_model
+from pagemoe.models.paged import Provenance
+from pagemoe.models.restore import restore_source
 from pagemoe.models.sizing import measure_trunk
 from pagemoe.options import DISPATCHES, DTYPES, METHODS, LoraConfig, check_choice, check_count, check_type
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.header import Spec
 from pagemoe.remote.layer import Servers
+from pagemoe.torch_internals import version_of
 from pagemoe.units import parse_size
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -49,25 +52,12 @@ def build_paged(
     lora: LoraConfig | None = None,
     workdir: str | os.PathLike[str] | None = None,
     remote: Iterable[str] = (),
-) -> Any:
+) -> PagedCausalLM:
     """Load a hub id, a checkpoint folder or a run folder. docs/api.md describes the arguments."""
-    return ModelLoader(
-        source,
-        device,
-        resident=resident,
-        device_memory=device_memory,
-        host_memory=host_memory,
-        max_context=max_context,
-        dtype=dtype,
-        dispatch=dispatch,
-        trainable=trainable,
-        lora=lora,
-        workdir=workdir,
-        remote=remote,
-    ).build()
+    return ModelLoader(**locals()).build()
 
 
-def build_for_one_pass(source: str | os.PathLike[str], **options: Any) -> Any:
+def build_for_one_pass(source: str | os.PathLike[str], **options: Any) -> PagedCausalLM:
     """A model to be copied out. Each expert is read once, so only a budget that was asked for is filled."""
     if not any(options.get(name) for name in ("resident", "device_memory", "host_memory")):
         options["resident"] = WINDOW
@@ -117,26 +107,27 @@ class ModelLoader:
         self._choose_trainable(self.skeleton)
         self._servers = Servers(remote or ())
         self.pager = self._new_pager(budget, workdir, dispatch)
-        self.pager.planner.trunk = self._measure_trunk()
-        self.pager.planner.max_context = max_context
+        self.planner = self.pager.cache.planner
+        self.planner.trunk = self._measure_trunk()
+        self.planner.max_context = max_context
 
     def _plan_for_context(self) -> None:
         longest = getattr(self.skeleton.config, "max_position_embeddings", None) or DEFAULT_CONTEXT
-        context = self.pager.planner.max_context or min(longest, DEFAULT_CONTEXT)
+        context = self.planner.max_context or min(longest, DEFAULT_CONTEXT)
         shorter = [({"max_context": n}, Workload(tokens=n, context=n)) for n in halvings(context, least=256)]
-        self.pager.planner.adopt(Workload(tokens=context, context=context), shorter)
+        self.planner.adopt(Workload(tokens=context, context=context), shorter)
 
     def training_workload(self, tokens: int, state: StateSpecs, step_in_backward: bool) -> Workload:
         self.pager.check_trainable(experts=True)
         training = Training(trunk=_trainable_specs(self.skeleton), state=state, step_in_backward=step_in_backward)
         return Workload(tokens=tokens, training=training)
 
-    def build(self, workload: Workload | None = None, alternatives: Alternatives = ()) -> Any:
+    def build(self, workload: Workload | None = None, alternatives: Alternatives = ()) -> PagedCausalLM:
         """Load the model, planned for `workload`. A plan that cannot fit is refused before anything is read."""
         if workload is None:
             self._plan_for_context()
         else:
-            self.pager.planner.adopt(workload, alternatives)
+            self.planner.adopt(workload, alternatives)
         model = self._load_trunk()
         self._choose_trainable(model)
         self._attach_experts(model)
@@ -155,14 +146,14 @@ class ModelLoader:
             identity=self.source.identity,
             from_run=self.source.run is not None,
             pristine={
-                n: t._version for n, t in (*model.named_parameters(), *model.named_buffers()) if not is_adapter(n)
+                n: version_of(t) for n, t in (*model.named_parameters(), *model.named_buffers()) if not is_adapter(n)
             },
         )
         model.gradient_checkpointing_enable()
         self.pager.guard.parameters.append(model.parameters)
-        self.pager.planner.default_training = lambda: Training(trunk=_trainable_specs(model))
+        self.planner.default_training = lambda: Training(trunk=_trainable_specs(model))
         if self.source.run is not None:
-            restore_model(self.source.run, model)
+            restore_source(self.source.run, model)
         self._servers.check_weights(self.source)
         return model.eval()
 
@@ -172,15 +163,13 @@ class ModelLoader:
         _check_report(self.checkpoint, internals.load_trunk(self.skeleton, blanks, self.dtype)[1])
 
     def _new_pager(self, budget: Budget, workdir: str | os.PathLike[str] | None, dispatch: str) -> ExpertPager:
-        pager = ExpertPager(budget, self.device, workdir)
-        pager.trained = pager.adapters if self.trainable == "lora" else pager.weights
-        pager.frozen = self.trainable is None
-        pager.inference_only = bool(self._int8_modules)
+        cache = ExpertCache(budget, self.device, workdir, self.trainable)
+        pager = ExpertPager(cache, inference_only=bool(self._int8_modules))
         for layer in self.layers:
             stock, scale = self.skeleton.get_submodule(layer.name), self.lora.scale if self.lora else 0.0
             maths = internals.maths_of(stock, scale, layer.format)
             adapters = adapter_pages(layer.index, layer.pages, maths, self.lora) if self.lora else None
-            pager.add(layer.index, layer.pages, maths, dispatch, adapters, self._servers.kind_of(layer.index))
+            pager.add(layer.index, layer.pages, maths, dispatch, adapters)
         self._servers.attach(pager)
         return pager
 
@@ -189,7 +178,7 @@ class ModelLoader:
         int8 = sum(stored[key].nbytes for name in self._int8_modules if (key := f"{name}.weight") in stored)
         return replace(trunk, nbytes=trunk.nbytes - int8 * (self.dtype.itemsize - 1))
 
-    def _load_trunk(self) -> Any:
+    def _load_trunk(self) -> PreTrainedModel:
         # Weights made in inference mode could never be trained, and have no version counters.
         with torch.inference_mode(False):
             model, report = internals.load_trunk(self.skeleton, self._stored.trunk, self.dtype)
@@ -197,7 +186,7 @@ class ModelLoader:
             convert_modules(model, self._int8_modules, lambda key: self.checkpoint.tensors[key][...])
             return model.to(self.device)
 
-    def _choose_trainable(self, model: Any) -> None:
+    def _choose_trainable(self, model: PreTrainedModel) -> None:
         if self.lora is not None:
             adapt_attention(model, self.lora)
         routers = (router_beside(model, layer.name) for layer in self.layers)
@@ -206,23 +195,18 @@ class ModelLoader:
             chosen = {"all": not is_adapter(name), "experts": id(parameter) in routing, "lora": is_adapter(name)}
             parameter.requires_grad_(parameter.is_floating_point() and chosen.get(self.trainable or "", False))
 
-    def _attach_experts(self, model: Any) -> None:
+    def _attach_experts(self, model: PreTrainedModel) -> None:
         like = torch.empty(0, dtype=self.dtype, device=self.device)
         for layer in self.layers:
-            experts = ModelExperts(self.pager.layers[layer.index], model.get_submodule(layer.name), like)
+            experts = ModelExperts(self.pager, layer.index, model.get_submodule(layer.name), like)
+            experts.anchor.requires_grad_(self.trainable is not None)
             model.set_submodule(layer.name, experts)
             if router := router_beside(model, layer.name):
                 experts.watch_router(router)
-        for experts_module in experts_in(model):
-            experts_module.anchor.requires_grad_(self.trainable is not None)
-        for layer, following in pairwise(self.layers):
-            norm, next_norm = norm_before(model, layer.name), norm_before(model, following.name)
-            if norm and next_norm and (router := router_beside(model, following.name)):
-                bank = self.pager.layers[following.index]
-                self.pager.layers[layer.index].guess_next = RoutePredictor(norm, next_norm, router, bank)
+        attach_predictors(model)
 
 
-def _trainable_specs(model: Any) -> tuple[Spec, ...]:
+def _trainable_specs(model: PreTrainedModel) -> tuple[Spec, ...]:
     return tuple(Spec.of(parameter) for parameter in model.parameters() if parameter.requires_grad)
 
 

@@ -7,47 +7,30 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from pagemoe.checkpoint import internals
-from pagemoe.checkpoint.folder import Checkpoint
 from pagemoe.decode.cpu.runner import FusedDecoding
 from pagemoe.decode.graphs.runner import GraphDecoding
 from pagemoe.decode.warm_start import warm_up
-from pagemoe.experts.balance import balance_loss, recording
-from pagemoe.experts.module import experts_in
-from pagemoe.experts.pager import ExpertPager
+from pagemoe.experts.balance import recording, router_losses
+from pagemoe.experts.step import RouterRecord
 from pagemoe.models.export import export_model
 from pagemoe.models.loss import IGNORED, LossOutput, head_of, summed_loss, targets_of
-from pagemoe.models.recompute import checkpointed_layer, precision_for
-from pagemoe.options import LoraConfig
+from pagemoe.models.paged import PagedModel
+from pagemoe.models.recompute import precision_for
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.torch_internals import version_of
 
 
-@dataclass(kw_only=True)
-class Provenance:
-    """Where a built model came from."""
+class PagedCausalLM(PagedModel, internals.NeverCompiled):
+    """What `build_paged` returns."""
 
-    checkpoint: Checkpoint
-    hub_id: str | None
-    dtype: torch.dtype
-    lora: LoraConfig | None
-    identity: dict[str, Any] | None = None  # of the checkpoint's files, once known
-    from_run: bool = False
-    # Each trunk tensor's version counter as the checkpoint gave it. A save keeps those that have moved on.
-    pristine: dict[str, int] = field(default_factory=dict)
-
-
-class PagedModel:
-    """Mixed in before the stock class."""
-
-    pager: ExpertPager
-    provenance: Provenance
     fused_decoding: FusedDecoding
     graph_decoding: GraphDecoding
 
@@ -55,21 +38,6 @@ class PagedModel:
     def decoder_of_tokens(self) -> FusedDecoding | GraphDecoding:
         """What may take over a pass of single tokens on this device."""
         return self.graph_decoding if self.graph_decoding.applies_to(self) else self.fused_decoding
-
-    def zero_grad(self: Any, set_to_none: bool = True) -> None:
-        torch.nn.Module.zero_grad(self, set_to_none)
-        self.pager.gradients.clear()
-
-    def requires_grad_(self: Any, requires_grad: bool = True) -> Any:
-        for module in experts_in(self):
-            module.requires_grad_(requires_grad)
-        torch.nn.Module.requires_grad_(self, requires_grad)
-        return self
-
-    def gradient_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
-        """On by default, and always non-reentrant: the reentrant form loses the balance loss's gradient."""
-        anchor = experts_in(self)[0].anchor  # type: ignore[arg-type]
-        internals.set_checkpointing(self, functools.partial(checkpointed_layer, self.pager, anchor))
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *, max_shard_size: int | str = "5GB") -> None:
         """Stream a standard checkpoint, with any adapters merged, into a new or empty folder."""
@@ -80,23 +48,20 @@ class PagedModel:
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         self.fused_decoding.prepare(self)
         warm_up(self)
-        return super().generate(*args, **kwargs)  # type: ignore[misc]
-
-    def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
-        return False  # the pager reads routing on the host, which a compiled graph cannot
+        return super().generate(*args, **kwargs)
 
 
-def paged_class(stock: Any) -> type:
+def paged_class(stock: type[PreTrainedModel]) -> type:
     names = list(inspect.signature(stock.forward).parameters)[1:]
 
     @functools.wraps(stock.forward)  # `generate` reads the signature
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: PagedCausalLM, *args: Any, **kwargs: Any) -> Any:
         return _forward(self, stock.forward, dict(zip(names, args, strict=False)) | kwargs)
 
-    return type(stock.__name__, (PagedModel, stock), {"forward": forward, "__module__": stock.__module__})
+    return type(stock.__name__, (PagedCausalLM, stock), {"forward": forward, "__module__": stock.__module__})
 
 
-def _forward(model: Any, stock_forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+def _forward(model: PagedCausalLM, stock_forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     as_dict = arguments.pop("return_dict", None)
     wants_routers = arguments.get("output_router_logits")
     # The config's setting is left over from training, and would keep decoding off its fast paths.
@@ -111,7 +76,7 @@ def _forward(model: Any, stock_forward: Callable[..., Any], arguments: dict[str,
 
 
 def _forward_through_modules(
-    model: Any, stock_forward: Callable[..., Any], arguments: dict[str, Any], tokens: int, wants_routers: bool
+    model: PagedCausalLM, stock_forward: Callable[..., Any], arguments: dict[str, Any], tokens: int, wants_routers: bool
 ) -> Any:
     with ExitStack() as stack:
         if tokens > 1 or torch.is_grad_enabled():
@@ -135,19 +100,20 @@ def _input_shape(arguments: Mapping[str, Any]) -> tuple[int, ...] | None:
     return None if given is None or given.dim() < 2 else given.shape[:2]
 
 
-def _make_room(model: Any, arguments: dict[str, Any]) -> int:
+def _make_room(model: PagedCausalLM, arguments: dict[str, Any]) -> int:
     """Tell the planner about this pass, and return its number of tokens."""
     if (shape := _input_shape(arguments)) is None:
         return 0  # the stock model has the error message for this
     sequences, length = shape
-    planner, cache = model.pager.planner, internals.cache_in(arguments)
+    planner, cache = model.pager.cache.planner, internals.cache_in(arguments)
     if model.training and torch.is_grad_enabled():
         planner.begin_training(tokens=sequences * length)
         if arguments.get("use_cache") is None and cache is None:
             arguments["use_cache"] = False
     else:
-        positions = arguments.get("position_ids") if cache is not None else None
-        total = length if positions is None else int(positions.max()) + 1
+        total = length + internals.cache_length(cache)
+        if cache is not None and (positions := arguments.get("position_ids")) is not None:
+            total = int(positions.max()) + 1
         cached = 0 if arguments.get("use_cache") is False else sequences * total
         scoring = any(arguments.get(name) is not None for name in ("labels", "shift_labels"))
         planner.expect_pass(sequences * length, length=total, cached=cached, scoring=scoring)
@@ -155,14 +121,14 @@ def _make_room(model: Any, arguments: dict[str, Any]) -> int:
 
 
 def _forward_with_loss(
-    model: Any, stock_forward: Callable[..., Any], arguments: dict[str, Any], targets: Tensor
+    model: PagedCausalLM, stock_forward: Callable[..., Any], arguments: dict[str, Any], targets: Tensor
 ) -> Any:
     count = arguments.get("num_items_in_batch")
     rest = {k: v for k, v in arguments.items() if k not in ("labels", "shift_labels", "num_items_in_batch")}
     seen: list[Any] = []
     with model.base_model.register_forward_hook(lambda _, __, output: seen.append(output)):
         stock = stock_forward(model, **rest | {"logits_to_keep": 1})
-    # Micro-batches that take turns see each other's outputs, and this one's came last.
+    # Interleaved micro-batches see each other's outputs, and this one's came last.
     hidden, head = seen[-1].last_hidden_state, head_of(model, stock_forward, seen[-1])
     weight = model.get_output_embeddings().weight
     if count is None:  # a batch with no labels has a loss of 0, not NaN
@@ -171,20 +137,20 @@ def _forward_with_loss(
     for name, value in stock.items():
         if name != "logits":
             output[name] = value
-    version, with_grad = weight._version, torch.is_grad_enabled()
+    version, with_grad = version_of(weight), torch.is_grad_enabled()
 
     def logits() -> Tensor:
-        if weight._version != version:
+        if version_of(weight) != version:
             raise PagemoeError("logits are computed when first read, so read them before the optimiser steps")
         with torch.set_grad_enabled(with_grad), precision_for(weight):
             return head(hidden)
 
-    output.defer_logits(logits)
+    output.defer_logits(logits, hidden)
     return output
 
 
-def _with_balance(model: Any, output: Any, records: Any, mask: Tensor | None) -> Any:
-    output["aux_loss"] = balance = balance_loss(records, mask, model.pager.parallel)
+def _with_balance(model: PagedCausalLM, output: Any, records: list[RouterRecord], mask: Tensor | None) -> Any:
+    output["aux_loss"] = balance = router_losses(records, mask, model.pager.parallel).balance
     output["router_logits"] = tuple(record.logits for record in records)
     if getattr(output, "loss", None) is not None:
         output["loss"] = output.loss + getattr(model.config, "router_aux_loss_coef", 0.0) * balance

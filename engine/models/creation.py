@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from pagemoe.checkpoint import internals
 from pagemoe.checkpoint.byte_tokenizer import END_ID, byte_tokenizer
@@ -74,7 +75,7 @@ def choose_config(preset: str, config: Any, overrides: Mapping[str, Any]) -> Any
 
 
 def write_random_model(
-    folder: Path, config: Any, seed: int, progress: Progress | None = None, *, quant: str | None = None
+    folder: Path, config: PreTrainedConfig, seed: int, progress: Progress | None = None, *, quant: str | None = None
 ) -> Path:
     if quant is not None:
         check_choice("quant", quant, QUANTISATIONS)
@@ -121,7 +122,7 @@ def _drawn_in_parallel(draw: Callable[[int], Tensors], count: int, page_bytes: i
             yield from pool.map(draw, range(start, min(start + threads, count)))
 
 
-def _quantised_layers(skeleton: Any, format: Format, seed: int, deviation: float) -> list[PackedLayer]:
+def _quantised_layers(skeleton: PreTrainedModel, format: Format, seed: int, deviation: float) -> list[PackedLayer]:
     layers = []
     for name, module in internals.stock_experts(skeleton).items():
         dense = {key: Spec(tuple(p.shape[1:]), p.dtype) for key, p in module.named_parameters(recurse=False)}

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +19,8 @@ from pagemoe.checkpoint.source import find_original
 from pagemoe.checkpoint.writing import SHARD_BYTES, Progress, distinct_state, new_folder, write_weights
 from pagemoe.experts.maths import LORA_A, LORA_B
 from pagemoe.experts.module import ExpertsModule, experts_in
-from pagemoe.memory.plan import WINDOW
 from pagemoe.models.lora import LoraLinear, is_adapter
+from pagemoe.models.paged import PagedModel
 from pagemoe.pager.buffers import aligned_bytes
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.files import write_durably
@@ -29,6 +28,7 @@ from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout, Tensors
 from pagemoe.pager.origins import Origin
 from pagemoe.pager.writer import TensorWriter
+from pagemoe.torch_internals import version_of
 from pagemoe.units import parse_size
 
 _PEFT_PREFIX = "base_model.model."
@@ -50,7 +50,7 @@ class BaseWeights:
 
 
 def export_model(
-    model: Any, folder: Path, *, max_shard_size: int | str = SHARD_BYTES, progress: Progress | None = None
+    model: PagedModel, folder: Path, *, max_shard_size: int | str = SHARD_BYTES, progress: Progress | None = None
 ) -> BaseWeights | None:
     """For a quantised model, returns which weights the export was made from."""
     shard_bytes = parse_size("max_shard_size", max_shard_size) or SHARD_BYTES
@@ -61,16 +61,16 @@ def export_model(
     dense = {layer.index: layer for layer in locate_experts(skeleton, original.tensors)} if original else {}
 
     def experts(layer: LayerLayout) -> Iterator[Tensors]:
-        bank = model.pager.layers[layer.index]
-        with bank.stream(range(bank.count), window=WINDOW) as pages:
+        local = model.pager.layers[layer.index]
+        with local.every_page() as pages:
             for expert, page in enumerate(pages):
                 if original is None:
-                    yield bank.maths.merged(page, dtype)
+                    yield local.maths.merged(page, dtype)
                 else:
                     weights = _read_page(dense[layer.index].origin(original.tensors, expert), layer.page, model.device)
-                    yield replace(bank.maths, format=None).merged(page | weights, dtype)
+                    yield replace(local.maths, format=None).merged(page | weights, dtype)
 
-    with new_folder(folder) as draft, model.pager.in_use(), torch.no_grad():
+    with new_folder(folder) as draft, model.pager.cache.in_use(), torch.no_grad():
         final = partial(merged_trunk_tensor, model)
         write_weights(draft, skeleton, trunk, experts, final=final, shard_bytes=shard_bytes, progress=progress)
         write_small_files(model, draft)
@@ -90,13 +90,13 @@ def original_of(checkpoint: Checkpoint) -> Checkpoint | None:
     return original
 
 
-def _base_weights(model: Any) -> BaseWeights | None:
-    if not any(bank.maths.format for bank in model.pager.layers.values()):
+def _base_weights(model: PagedModel) -> BaseWeights | None:
+    if not any(layer.maths.format for layer in model.pager.layers.values()):
         return None
     checkpoint = model.provenance.checkpoint
     if checkpoint.store is None or checkpoint.store.source is None:
         return BaseWeights()
-    if model.pager.weights.versions:
+    if model.pager.cache.weights.versions:
         return BaseWeights(reason=", because the experts were changed after loading")
     gone = f", because the original at {checkpoint.store.source['path']} is gone or has changed"
     return BaseWeights(original_of(checkpoint), gone)
@@ -108,7 +108,7 @@ def _read_page(origin: Origin, layout: PageLayout, device: torch.device) -> Tens
     return layout.views(torch.from_numpy(buffer).to(device))
 
 
-def write_small_files(model: Any, folder: Path) -> None:
+def write_small_files(model: PagedModel, folder: Path) -> None:
     """The source's tokenizer files, and the model's own configs."""
     for path in small_files(model.provenance.checkpoint.folder):
         write_durably(folder / path.name, path.read_bytes())
@@ -119,12 +119,12 @@ def write_small_files(model: Any, folder: Path) -> None:
     write_durably(folder / "generation_config.json", model.generation_config.to_json_string().encode())
 
 
-def merged_trunk_tensor(model: Any, name: str, tensor: Tensor) -> Tensor:
+def merged_trunk_tensor(model: PagedModel, name: str, tensor: Tensor) -> Tensor:
     module = model.get_submodule(name.rpartition(".")[0])
     return module.merged_weight() if isinstance(module, LoraLinear) and name.endswith(".weight") else tensor
 
 
-def base_trunk(model: Any) -> dict[str, Tensor]:
+def base_trunk(model: PagedModel) -> dict[str, Tensor]:
     if model.pager.parallel.expert_parallel > 1:
         raise PagemoeError("this rank holds only some experts; save a run with Trainer.save, and export that")
     if model.pager.inference_only:
@@ -138,12 +138,12 @@ def base_trunk(model: Any) -> dict[str, Tensor]:
             module.pages_in_state_dict = True
 
 
-def export_adapter(model: Any, folder: Path) -> None:
+def export_adapter(model: PagedModel, folder: Path) -> None:
     lora = model.provenance.lora
     if lora is None:
         raise PagemoeError("this model has no adapters; train with --trainable lora, or export it whole")
-    changed = [n for n, p in model.named_parameters() if model.provenance.pristine.get(n, p._version) != p._version]
-    if changed or model.pager.weights.versions:
+    changed = [n for n, p in model.named_parameters() if model.provenance.pristine.get(n) not in (None, version_of(p))]
+    if changed or model.pager.cache.weights.versions:
         raise PagemoeError("this run changed base weights too, which an adapter cannot hold; export it whole")
     linears = {name: module for name, module in model.named_modules() if isinstance(module, LoraLinear)}
     stacks = {name: module for name, module in model.named_modules() if isinstance(module, ExpertsModule)}
@@ -152,7 +152,7 @@ def export_adapter(model: Any, folder: Path) -> None:
     }
     specs = {key: Spec.of(tensor) for key, tensor in dense.items()}
     for name, module in stacks.items():
-        layout = model.pager.adapters.layers[module.layer].layout.specs
+        layout = model.pager.cache.adapters.layers[module.layer].layout.specs
         empty = {key: torch.empty((module.num_experts, *spec.shape), device="meta") for key, spec in layout.items()}
         specs |= {key: Spec(tuple(t.shape), torch.float32) for key, t in _as_peft(name, module, empty).items()}
     settings = {
@@ -163,20 +163,20 @@ def export_adapter(model: Any, folder: Path) -> None:
         "lora_alpha": lora.alpha,
         "inference_mode": True,
         "target_modules": list(linears),
-        "target_parameters": [f"{name}.{p}" for name, module in stacks.items() for p in module.bank.maths.projections],
+        "target_parameters": [f"{name}.{p}" for name, module in stacks.items() for p in module.local.maths.projections],
     }
-    with new_folder(folder) as draft, model.pager.in_use():
+    with new_folder(folder) as draft, model.pager.cache.in_use():
         writer = TensorWriter(draft / "adapter_model.safetensors", specs, checksums=False)
         for key, tensor in dense.items():
             writer.append(key, tensor)
         for name, module in stacks.items():
-            for key, tensor in _as_peft(name, module, module.stacked(model.pager.adapters)).items():
+            for key, tensor in _as_peft(name, module, module.stacked(model.pager.cache.adapters)).items():
                 writer.append(key, tensor)
         writer.finish()
         write_durably(draft / "adapter_config.json", json.dumps(settings, indent=2).encode())
 
 
-def _adapter_base(model: Any) -> str:
+def _adapter_base(model: PagedModel) -> str:
     """transformers cannot load a store, so PEFT is sent to the checkpoint that the store was built from."""
     store = model.provenance.checkpoint.store
     if store is not None and store.source is not None:
@@ -187,7 +187,7 @@ def _adapter_base(model: Any) -> str:
 def _as_peft(name: str, module: ExpertsModule, stacked: Tensors) -> Tensors:
     """PEFT wraps the module once for each parameter. It keeps A by expert then rank, and B by rank then expert."""
     found = {}
-    for wrapper, projection in zip(("base_layer.", ""), module.bank.maths.projections, strict=True):
+    for wrapper, projection in zip(("base_layer.", ""), module.local.maths.projections, strict=True):
         prefix = f"{_PEFT_PREFIX}{name}.{wrapper}"
         found[prefix + "lora_A.weight"] = stacked[projection + LORA_A].flatten(0, 1)
         found[prefix + "lora_B.weight"] = stacked[projection + LORA_B].permute(1, 2, 0).flatten(1)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from pagemoe.kernels.matrix import Matrix
 from pagemoe.kernels.precision import needs_widening
@@ -40,7 +41,7 @@ class Int8Embedding(_Int8Weight, nn.Embedding):
         return Int8().dequantise(matrix.data[input], matrix.scales[input]).to(self.weight.dtype)
 
 
-def quantisable(model: Any) -> list[str]:
+def quantisable(model: PreTrainedModel) -> list[str]:
     """The names of the modules that an int8 trunk converts."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     ends = [embedding, head] if type(embedding) is nn.Embedding else [] if head.weight is embedding.weight else [head]

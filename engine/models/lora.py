@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from pagemoe.experts.maths import LORA_A, LORA_B, ExpertMaths
 from pagemoe.options import LoraConfig
-from pagemoe.pager.disk_tier import Layer
+from pagemoe.pager.disk_tier import LayerPages
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout, Tensors
 from pagemoe.pager.origins import ComputedPage
@@ -46,13 +46,15 @@ def adapt_attention(model: nn.Module, config: LoraConfig) -> None:
         linear.lora_scale = config.scale
 
 
-def adapter_pages(index: int, weights: Layer, maths: ExpertMaths, config: LoraConfig) -> Layer:
+def adapter_pages(index: int, weights: LayerPages, maths: ExpertMaths, config: LoraConfig) -> LayerPages:
     specs = {}
     for name in maths.projections:
         outputs, inputs = maths.shape(weights.layout.specs, name)
         specs[name + LORA_A] = Spec((config.rank, inputs), torch.float32)
         specs[name + LORA_B] = Spec((outputs, config.rank), torch.float32)
-    return Layer(PageLayout(specs), weights.count, lambda e: ComputedPage(partial(_initialise, config.seed, index, e)))
+    return LayerPages(
+        PageLayout(specs), weights.count, lambda e: ComputedPage(partial(_initialise, config.seed, index, e))
+    )
 
 
 def _attention_projections(model: nn.Module) -> Iterator[tuple[str, Any]]:

@@ -1,18 +1,19 @@
 """The language-model loss in chunks, so that a batch's logits never exist at once."""
 
-import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
 from pagemoe.kernels.precision import at_least_fp32
 from pagemoe.memory.needs import LOSS_CHUNK_ELEMENTS
 from pagemoe.models.recompute import checkpointed
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.torch_internals import transforms_active, with_children
 
 IGNORED = -100
 _LEAST_CHUNK = 32
@@ -39,12 +40,9 @@ class _Replay(nn.Module):
         return type(self.output)(last_hidden_state=inputs_embeds)
 
 
-def head_of(model: Any, stock_forward: Callable[..., Any], backbone_output: Any) -> Head:
+def head_of(model: PreTrainedModel, stock_forward: Callable[..., Any], backbone_output: Any) -> Head:
     """Hidden states to logits through the family's own forward, which may scale or cap them."""
-    shell = copy.copy(model)
-    shell._modules = {
-        name: _Replay(backbone_output) if m is model.base_model else m for name, m in model._modules.items()
-    }
+    shell = with_children(model, {model.base_model: _Replay(backbone_output)})
     return lambda hidden: (
         stock_forward(shell, inputs_embeds=hidden, output_router_logits=False, return_dict=True).logits
     )
@@ -59,7 +57,7 @@ def summed_loss(head: Head, hidden: Tensor, targets: Tensor, vocabulary: int, li
         raise PagemoeError(f"the labels have shape {list(targets.shape)}, but the input has {list(hidden.shape[:-1])}")
     rows, targets = hidden.flatten(0, -2), targets.to(hidden.device).flatten()
     size = max(_LEAST_CHUNK, LOSS_CHUNK_ELEMENTS // vocabulary)
-    if len(rows) <= size or torch._C._are_functorch_transforms_active():
+    if len(rows) <= size or transforms_active():
         return chunk_loss(rows, targets)
     labelled = targets != IGNORED
     chunks = zip(rows[labelled].split(size), targets[labelled].split(size), strict=True)
@@ -69,8 +67,9 @@ def summed_loss(head: Head, hidden: Tensor, targets: Tensor, vocabulary: int, li
 class LossOutput(MoeCausalLMOutputWithPast):
     """An output whose `logits` are computed only if somebody reads them."""
 
-    def defer_logits(self, compute: Callable[[], Tensor]) -> None:
-        self.__dict__["_compute_logits"] = compute
+    def defer_logits(self, compute: Callable[[], Tensor], hidden: Tensor) -> None:
+        """`hidden` is what they would be made from. By it, a loss on the logits can be traced to this pass."""
+        self.__dict__.update(_compute_logits=compute, _hidden=hidden)
 
     def _settle(self) -> None:
         compute = self.__dict__.get("_compute_logits")

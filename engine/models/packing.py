@@ -16,9 +16,9 @@ from pagemoe.checkpoint.writing import Progress, check_room, new_folder
 from pagemoe.experts.maths import BIAS
 from pagemoe.experts.module import ExpertsModule
 from pagemoe.memory.needs import UPDATE_BLOCK_ELEMENTS
-from pagemoe.memory.plan import WINDOW
 from pagemoe.models.export import base_trunk, merged_trunk_tensor, original_of, write_small_files
 from pagemoe.models.int8_trunk import quantisable
+from pagemoe.models.paged import PagedModel
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout, Tensors
@@ -37,13 +37,15 @@ class PackedLayer(NamedTuple):
     pages: Iterable[Tensors]  # in order, and already in `format`
 
 
-def pack(model: Any, folder: Path, *, quant: str | None, int8_trunk: bool, progress: Progress | None = None) -> None:
+def pack(
+    model: PagedModel, folder: Path, *, quant: str | None, int8_trunk: bool, progress: Progress | None = None
+) -> None:
     """Adapters are merged. Without `quant`, experts keep the format they have."""
     modules = {name: module for name, module in model.named_modules() if isinstance(module, ExpertsModule)}
     formats = {name: _target_format(name, module, quant) for name, module in modules.items()}
     layouts = {name: _layout(module, formats[name]) for name, module in modules.items()}
     trunk, int8_modules = base_trunk(model), quantisable(model) if int8_trunk else []
-    with new_folder(folder) as draft, model.pager.in_use(), torch.no_grad(), ExitStack() as streams:
+    with new_folder(folder) as draft, model.pager.cache.in_use(), torch.no_grad(), ExitStack() as streams:
         layers = []
         for name, module in modules.items():
             pages = streams.enter_context(closing(_converted_pages(name, module, formats[name])))
@@ -54,7 +56,12 @@ def pack(model: Any, folder: Path, *, quant: str | None, int8_trunk: bool, progr
 
 
 def write_store(
-    folder: Path, model: Any, trunk: Tensors, layers: list[PackedLayer], int8: list[str], progress: Progress | None
+    folder: Path,
+    model: PagedModel,
+    trunk: Tensors,
+    layers: list[PackedLayer],
+    int8: list[str],
+    progress: Progress | None,
 ) -> StoreRecord:
     """Writes the tensors, and returns the record that the caller must write last. `int8` names trunk modules."""
     files = [f"experts-{layer.number:05d}.safetensors" for layer in layers]
@@ -76,7 +83,7 @@ def check_columns(format: Format, name: str, columns: int) -> None:
 
 
 def _target_format(name: str, module: ExpertsModule, quant: str | None) -> Format | None:
-    maths, specs = module.bank.maths, module.pager.weights.layers[module.layer].layout.specs
+    maths, specs = module.local.maths, module.local.layout.specs
     if quant is None:
         return None if maths.lora_scale else maths.format
     format = format_named(quant)
@@ -86,7 +93,7 @@ def _target_format(name: str, module: ExpertsModule, quant: str | None) -> Forma
 
 
 def _layout(module: ExpertsModule, format: Format | None) -> PageLayout:
-    maths, specs = module.bank.maths, module.pager.weights.layers[module.layer].layout.specs
+    maths, specs = module.local.maths, module.local.layout.specs
     dense = {name: spec for name, spec in specs.items() if not name.endswith(SCALES)}
     for name in maths.projections:
         dense[name] = Spec(maths.shape(specs, name)[:: -1 if maths.transposed else 1], module.anchor.dtype)
@@ -112,13 +119,13 @@ def _write_layer(path: Path, layer: PackedLayer) -> Iterator[None]:
 
 
 def _converted_pages(name: str, module: ExpertsModule, format: Format | None) -> Generator[Tensors, None, None]:
-    with module.bank.stream(range(module.num_experts), window=WINDOW) as pages:
+    with module.local.every_page() as pages:
         for expert, page in enumerate(pages):
             yield _converted(f"{name}.{expert}", module, page, format)
 
 
 def _converted(expert: str, module: ExpertsModule, page: Tensors, format: Format | None) -> Tensors:
-    maths = module.bank.maths
+    maths = module.local.maths
     if format == maths.format and not maths.lora_scale:
         return page
     page = maths.merged(page, module.anchor.dtype)
@@ -137,7 +144,7 @@ def _quantised(name: str, format: Format, weight: Tensor) -> tuple[Tensor, Tenso
     return data, scales
 
 
-def _write_trunk(path: Path, model: Any, trunk: Tensors, int8_keys: set[str]) -> None:
+def _write_trunk(path: Path, model: PagedModel, trunk: Tensors, int8_keys: set[str]) -> None:
     specs = {key: Spec.of(tensor) for key, tensor in trunk.items()}
     for key in sorted(int8_keys & trunk.keys()):
         specs[key], specs[key + SCALES] = Int8().specs(*trunk[key].shape)
@@ -151,7 +158,7 @@ def _write_trunk(path: Path, model: Any, trunk: Tensors, int8_keys: set[str]) ->
     writer.finish()
 
 
-def _original(model: Any, folder: Path) -> dict[str, Any] | None:
+def _original(model: PagedModel, folder: Path) -> dict[str, Any] | None:
     """Where the unquantised weights are, so that an adapter trained on the store can be merged into them."""
     origin = model.provenance
     checkpoint = origin.checkpoint
@@ -160,4 +167,4 @@ def _original(model: Any, folder: Path) -> dict[str, Any] | None:
     if checkpoint.store is None:
         return asdict(source_record(folder, checkpoint, origin.hub_id, identify(checkpoint)))
     record, original = checkpoint.store.source, original_of(checkpoint)
-    return asdict(source_record(folder, original, record["hub_id"], record["files"])) if original else None
+    return asdict(source_record(folder, original, record["hub_id"], record["files"])) if original and record else None

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+from pagemoe.experts.pager import ExpertPager
 from pagemoe.kernels.precision import needs_widening
 from pagemoe.models.widening import Widening
-
-if TYPE_CHECKING:
-    from pagemoe.experts.pager import ExpertPager
+from pagemoe.torch_internals import transforms_active
 
 _MOST_CHOICES = 64  # a wider top-k is sparse attention, not routing, and too large to keep
 
@@ -25,7 +24,7 @@ def precision_for(like: Tensor) -> AbstractContextManager[Any]:
 def checkpointed(like: Tensor, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call `function` keeping only its inputs. `like` has the model's dtype and device."""
     # torch.func refuses the saved-tensor hooks that checkpointing is made of.
-    if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+    if not torch.is_grad_enabled() or transforms_active():
         return function(*args, **kwargs)
     choices: list[Tensor] = []
 
@@ -37,22 +36,22 @@ def checkpointed(like: Tensor, function: Callable[..., Any], *args: Any, **kwarg
 
 
 def checkpointed_layer(
-    pager: "ExpertPager", like: Tensor, function: Callable[..., Any], *args: Any, **kwargs: Any
+    pager: ExpertPager, like: Tensor, function: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    """`checkpointed` for a decoder layer. Micro-batches take turns here, and its input may wait on the host."""
-    if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+    """`checkpointed` for a decoder layer. Micro-batches are interleaved here, and its input may wait on the host."""
+    if not torch.is_grad_enabled() or transforms_active():
         return function(*args, **kwargs)
-    if (turns := pager.turns) is not None:
-        turns.pause()
-    with pager.in_use():
-        hidden = args[0] if args and isinstance(args[0], Tensor) else None
-        saving = pager.offload.of(hidden) if pager.offload is not None and hidden is not None else nullcontext()
+    if (interleaver := pager.step.interleaver) is not None:
+        interleaver.pause()
+    with pager.cache.in_use():
+        offload = pager.cache.offload
+    saving = offload.of(args[0]) if offload is not None and args and isinstance(args[0], Tensor) else nullcontext()
     with saving:
         output = checkpointed(like, function, *args, **kwargs)
     first = output[0] if isinstance(output, tuple | list) else output
-    if turns is not None and first.requires_grad:
+    if interleaver is not None and first.requires_grad:
         # This runs when the layer above has finished its backward and freed what it recomputed.
-        first.register_hook(lambda _: turns.pause())
+        first.register_hook(lambda _: interleaver.pause())
     return output
 
 

@@ -1,8 +1,7 @@
 """Measuring a model's trunk for the memory plan. It works on the meta device, before anything is loaded."""
 
-from typing import Any
-
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from pagemoe.checkpoint import internals
 from pagemoe.checkpoint.stored import StoredLayer
@@ -11,7 +10,7 @@ from pagemoe.memory.needs import Trunk
 _TOP_K_FIELDS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 
-def measure_trunk(model: Any, layers: list[StoredLayer]) -> Trunk:
+def measure_trunk(model: PreTrainedModel, layers: list[StoredLayer]) -> Trunk:
     """`model` must already be without its experts."""
     config, embedding = model.config.get_text_config(), model.get_input_embeddings().weight
     head = model.get_output_embeddings()
@@ -35,13 +34,13 @@ def measure_trunk(model: Any, layers: list[StoredLayer]) -> Trunk:
     )
 
 
-def _cached_values(config: Any, heads: int, hidden: int) -> int:
+def _cached_values(config: PreTrainedConfig, heads: int, hidden: int) -> int:
     """Per token and layer. Too high for layers with a sliding window or a recurrent state."""
     width = _first(config, "qk_head_dim", "head_dim") or hidden // heads
     return (_first(config, "num_key_value_heads") or heads) * (width + (_first(config, "v_head_dim") or width))
 
 
-def _first(config: Any, *names: str) -> int:
+def _first(config: PreTrainedConfig, *names: str) -> int:
     """The first of these fields that the config has; the largest value where it differs by layer."""
     for name in names:
         try:

@@ -6,6 +6,7 @@ from types import EllipsisType
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.reader import StoredTensor
@@ -32,7 +33,7 @@ class Quantised:
         return self.format.dequantise(self.data[...], self.scales[...])
 
 
-def take_scheme(config: Any) -> Format | None:
+def take_scheme(config: PreTrainedConfig) -> Format | None:
     """The format that a config declares. The declaration is removed, so that transformers builds a dense model."""
     found = None
     for holder in (config, config.get_text_config()):

@@ -13,7 +13,6 @@ from pagemoe.checkpoint.writing import Progress
 from pagemoe.experts.layer import ExpertLayer
 from pagemoe.experts.maths import LORA_A, LORA_B
 from pagemoe.memory.machine import cache_folder
-from pagemoe.memory.plan import WINDOW
 from pagemoe.pager.buffers import bytes_of
 from pagemoe.pager.stats import Counters
 
@@ -22,60 +21,60 @@ _WORTH_KEEPING_BYTES = 16 << 20
 
 
 def fingerprints(layers: list[ExpertLayer], source: Source, progress: Progress | None = None) -> dict[int, str]:
-    """For banks that were just loaded from `source`. Large layers are read once, and remembered while files last."""
+    """For layers that were just loaded from `source`. Large layers are read once, and remembered while files last."""
     found = {}
-    for done, bank in enumerate(layers, 1):
-        record = _record_path(bank, source)
-        found[bank.layer] = _recall(record) or fingerprint(bank)
-        if bank.count * bank.pager.weights.slot_bytes >= _WORTH_KEEPING_BYTES:
-            _remember(record, found[bank.layer])
+    for done, layer in enumerate(layers, 1):
+        record = _record_path(layer, source)
+        found[layer.index] = _recall(record) or fingerprint(layer)
+        if layer.count * layer.cache.weights.slot_bytes >= _WORTH_KEEPING_BYTES:
+            _remember(record, found[layer.index])
         if progress:
             progress(done, len(layers))
-    for pool in layers[0].pager.pools.values() if layers else ():  # checking is not a use
+    for pool in layers[0].cache.pools.values() if layers else ():  # checking is not a use
         pool.evict_all()
         vars(pool.counters).update(vars(Counters()))
     return found
 
 
-def fingerprint(bank: ExpertLayer) -> str:
+def fingerprint(layer: ExpertLayer) -> str:
     """SHA-256 of what the experts compute and of every byte of their pages, less adapters that add nothing."""
-    digest, pool = hashlib.sha256(_recipe(bank)), bank.pager.weights
-    with bank.pager.in_use(), bank.stream(range(bank.count), window=WINDOW) as pages:
+    digest, pool = hashlib.sha256(_recipe(layer)), layer.cache.weights
+    with layer.cache.in_use(), layer.every_page() as pages:
         for expert, page in enumerate(pages):
             adapted = any(page[name].any() for name in page if name.endswith(LORA_B))
-            digest.update(repr(float(bank.maths.lora_scale) * adapted).encode())
+            digest.update(repr(float(layer.maths.lora_scale) * adapted).encode())
             for name in sorted(page):
                 if adapted or not name.endswith((LORA_A, LORA_B)):
                     digest.update(bytes_of(page[name]).data)
-            if (previous := (bank.layer, expert - 1)) not in pool.table.dirty:
+            if (previous := (layer.index, expert - 1)) not in pool.table.dirty:
                 pool.table.drop(previous)  # so that a few slots are reused, and the rest stay untouched
     return digest.hexdigest()
 
 
-def describe(source: Source, bank: ExpertLayer) -> str:
+def describe(source: Source, layer: ExpertLayer) -> str:
     """For an error about fingerprints that differ."""
-    spec = bank.pager.weights.layers[bank.layer].layout.specs[bank.maths.last]
-    stored = bank.maths.format.name if bank.maths.format else str(spec.dtype).removeprefix("torch.")
+    spec = layer.layout.specs[layer.maths.last]
+    stored = layer.maths.format.name if layer.maths.format else str(spec.dtype).removeprefix("torch.")
     return f"{'a run of ' if source.run else ''}{source.checkpoint.config.model_type} in {stored}"
 
 
-def _recipe(bank: ExpertLayer) -> bytes:
+def _recipe(layer: ExpertLayer) -> bytes:
     """The activation is code, so it is known by its values, rounded far enough for every machine to agree."""
-    maths, specs = bank.maths, bank.pager.weights.layers[bank.layer].layout.specs
+    maths, specs = layer.maths, layer.layout.specs
     width = maths.shape(specs, maths.projections[0])[0]
     probe = 12 * torch.arange(width, dtype=torch.float64, device="cpu").sin()
     with torch.no_grad():
         values = (1e4 * maths.activation(probe[None])).round().long().tolist()
     shapes = sorted((name, spec.shape, str(spec.dtype)) for name, spec in specs.items())
     format = maths.format and (maths.format.name, tuple(maths.format.block))
-    return repr((_VERSION, bank.count, shapes, maths.transposed, format, values)).encode()
+    return repr((_VERSION, layer.count, shapes, maths.transposed, format, values)).encode()
 
 
-def _record_path(bank: ExpertLayer, source: Source) -> Path:
+def _record_path(layer: ExpertLayer, source: Source) -> Path:
     files = ((name, f.file.size, f.file.modified, f.header_checksum) for name, f in source.checkpoint.files.items())
     saved: Iterable[object] = (source.run.manifest.lora, source.run.manifest.files) if source.run else ()
-    name = repr((str(source.checkpoint.folder.resolve()), bank.layer, *files, *saved))
-    return cache_folder() / "fingerprints" / hashlib.sha256(_recipe(bank) + os.fsencode(name)).hexdigest()[:32]
+    name = repr((str(source.checkpoint.folder.resolve()), layer.index, *files, *saved))
+    return cache_folder() / "fingerprints" / hashlib.sha256(_recipe(layer) + os.fsencode(name)).hexdigest()[:32]
 
 
 def _recall(path: Path) -> str | None:

@@ -48,7 +48,7 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()
         self._arrival = threading.Condition()  # guards moves between `_waiting` and `running`
         self._runner, self._prefixes = ModelRunner(model), PrefixCache(limits.prefixes)
-        self._trunk = model.pager.planner.trunk
+        self._trunk = model.pager.cache.planner.trunk
         self._stale_length = internals.stale_cache_length(model.config)
         self._in_pass: list[Sequence] = []
         self._state_tokens = 0

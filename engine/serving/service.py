@@ -56,7 +56,7 @@ class Service:
         chosen = limits(context, cache_tokens)
         self.model = loader.build(_workload(chosen), [(flags, _workload(each)) for flags, each in shorter])
         self.prompts, self.scheduler = Prompts(self.tokenizer, context), Scheduler(self.model, chosen)
-        self.vocabulary = self.model.pager.planner.trunk.vocabulary
+        self.vocabulary = self.model.pager.cache.planner.trunk.vocabulary
 
     def warm_up(self, progress: Progress | None = None) -> None:
         warm_up(self.model, progress)

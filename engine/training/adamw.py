@@ -12,6 +12,7 @@ from pagemoe.memory.needs import UPDATE_BLOCK_ELEMENTS
 from pagemoe.options import MOMENT_DTYPES, TrainConfig, check_choice, check_number, check_pair
 from pagemoe.pager.header import Spec
 from pagemoe.pager.reader import row_blocks
+from pagemoe.torch_internals import fused_adamw_
 from pagemoe.training import fused
 from pagemoe.training.optimizer import PagedOptimizer, Rule
 
@@ -38,7 +39,7 @@ def _update(weight: Operand, grad: Operand, state: dict[str, Operand], step: int
     beta1, beta2 = group["betas"]
     for index in row_blocks(weight.shape, UPDATE_BLOCK_ELEMENTS):
         w, m, v = blocks = [operand.read(index) for operand in changing]
-        torch._fused_adamw_(
+        fused_adamw_(
             *([w], [grad.read(index)], [m], [v], [], [w.new_full((), step, dtype=torch.float32)]),
             lr=float(group["lr"]),
             beta1=beta1,

@@ -9,6 +9,7 @@ import torch
 
 from pagemoe.data import Dataset
 from pagemoe.models.loss import IGNORED
+from pagemoe.models.paged import PagedModel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +20,7 @@ class Evaluation:
     tokens: int
 
 
-def on_device(batch: dict[str, torch.Tensor], model: Any) -> dict[str, Any]:
+def on_device(batch: dict[str, torch.Tensor], model: PagedModel) -> dict[str, Any]:
     """The model's arguments for this rank's rows."""
     rows = {name: tensor.to(model.device) for name, tensor in model.pager.parallel.share(batch).items()}
     # Fine-tuned checkpoints often leave this on in their config, which adds the balance loss to the model's own.
@@ -30,7 +31,7 @@ def _labels_in(batch: dict[str, torch.Tensor]) -> int:
     return int((batch["shift_labels"] != IGNORED).sum())
 
 
-def evaluate(model: Any, data: Dataset, batch_size: int, progress: Callable[[int, int], None]) -> Evaluation:
+def evaluate(model: PagedModel, data: Dataset, batch_size: int, progress: Callable[[int, int], None]) -> Evaluation:
     was_training, nats, tokens = model.training, 0.0, 0
     model.eval()
     try:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagemoe.kernels import selfcheck
+from pagemoe.kernels import backends, selfcheck
 from pagemoe.kernels.rounding import Index, Operand
 from pagemoe.memory.needs import UPDATE_BLOCK_ELEMENTS
 
@@ -26,8 +26,8 @@ _CHECK_GROUP = {"lr": 0.25, "weight_decay": 0.5, "betas": (0.8, 0.9), "beta2_dec
 def choose(fused: Update, plain: Update, weight: Operand, grad: Operand, state: dict[str, Operand]) -> Update:
     """The choice must not depend on where an operand lives."""
     if (
-        not selfcheck.runs_triton(weight.device)
-        or weight.rows.dtype not in selfcheck.DTYPES
+        not backends.runs_triton(weight.device)
+        or weight.rows.dtype not in backends.DTYPES
         or not math.prod(weight.shape)
     ):
         return plain
@@ -53,7 +53,7 @@ def adamw(weight: Operand, grad: Operand, state: dict[str, Operand], step: int, 
         tensors = w, None if weight.mirror is None else weight.mirror[index], grad.stored(index), m, v
         arguments = *tensors, w.numel(), first, *seeds, *map(float, numbers), _STEP
         # Contraction could differ between the forms that Triton compiles for a block and for a whole tensor.
-        selfcheck.launch(adamw_kernel, (-(-w.numel() // _STEP),), *arguments, enable_fp_fusion=False)
+        backends.launch(adamw_kernel, (-(-w.numel() // _STEP),), *arguments, enable_fp_fusion=False)
         for operand, block in zip(changing, blocks, strict=True):
             operand.put_back(index, block)
 
@@ -71,7 +71,7 @@ def adafactor(weight: Operand, grad: Operand, state: dict[str, Operand], step: i
     for index, first in blocks:
         w, own = weight.stored(index), bands[first // columns // height :]
         arguments = w, grad.stored(index), of_gradients[index], own, of_weights[index], len(w), columns
-        selfcheck.launch(statistics_kernel, (-(-len(w) // height),), *arguments, float(grad.factor), **options)
+        backends.launch(statistics_kernel, (-(-len(w) // height),), *arguments, float(grad.factor), **options)
 
     moments = {name: operand.stored(...) for name, operand in state.items()}
     for name, mean in (("row_var", of_gradients[:, None] / columns), ("col_var", bands.sum(0, keepdim=True) / rows)):
@@ -85,7 +85,7 @@ def adafactor(weight: Operand, grad: Operand, state: dict[str, Operand], step: i
     def run(index: Index, first: int, *stepping: Tensor | None) -> None:
         g = grad.stored(index)
         arguments = g, shares[index], moments["col_var"], of_directions[index], *stepping, len(g), columns, first
-        selfcheck.launch(adafactor_kernel, (-(-len(g) // height),), *arguments, *constants, **options)
+        backends.launch(adafactor_kernel, (-(-len(g) // height),), *arguments, *constants, **options)
 
     for index, first in blocks:
         run(index, first, None, None, None)

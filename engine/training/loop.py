@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pagemoe.checkpoint.manifest import METRICS_FILE
+from pagemoe.models.paged import PagedModel
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.training.evaluation import evaluate, on_device
 from pagemoe.training.optimizer import DivergedError
@@ -38,7 +39,7 @@ class _Stopped(Exception):
 class Loop:
     def __init__(self, setup: TrainingSetup, phase: Phase, *, eval_every: int | None = None) -> None:
         self.setup, self.trainer = setup, setup.start()
-        self.model: Any = self.trainer.model
+        self.model = cast(PagedModel, self.trainer.model)
         self.parallel = setup.parallel
         self.stop_requested = False  # set from a signal handler: the step in hand ends, then the run is saved
         self._phase, self._eval_every, self._out = phase, eval_every, setup.request.out

@@ -20,6 +20,7 @@ from pagemoe.kernels.precision import at_least_fp32
 from pagemoe.kernels.rounding import Operand
 from pagemoe.memory.needs import Training
 from pagemoe.memory.plan import WINDOW
+from pagemoe.models.saved_view import SavedView
 from pagemoe.options import check_number
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.header import Spec
@@ -88,11 +89,12 @@ class PagedOptimizer(torch.optim.Optimizer):
             check_number("max_grad_norm", max_grad_norm, positive=True)
         for module in experts_in(model):
             module.pager.check_trainable(experts=module.anchor.requires_grad)
-        self.trunk = {name: p for name, p in trunk_parameters(model).items() if p.requires_grad}
-        trunk: list[Tensor] = list(self.trunk.values())
+        self._trunk = {name: p for name, p in trunk_parameters(model).items() if p.requires_grad}
+        trunk: list[Tensor] = list(self._trunk.values())
         super().__init__([{"params": []}, {"params": trunk, "lr": defaults["lr"] * trunk_lr_factor}], defaults)
         self.rule, self.max_grad_norm, self.seed = rule, max_grad_norm, seed
-        self.pagers, self.parallel = pagers_of(model), parallel_context_of(model)
+        self.view = SavedView(model)
+        self.pagers, self.parallel = self.view.pagers, parallel_context_of(model)
         for pager in self.pagers if step_in_backward else ():
             self.parallel.check_unreplicated(pager)
         self.share = self.parallel.share_trunk(trunk)
@@ -104,14 +106,14 @@ class PagedOptimizer(torch.optim.Optimizer):
         self._in_backward, self._reduced = step_in_backward, False
         for number, pager in enumerate(self.pagers):
             self._take_over(pager, number, trunk, step_in_backward)
-        planned = next((pager for pager in self.pagers if pager.planner.trunk.nbytes), None)
+        planned = next((pager for pager in self.pagers if pager.cache.planner.trunk.nbytes), None)
         self.storage = TrunkStorage([parameter for parameter in trunk if self.share.keeps(parameter)], planned)
-        self.share.attach(self.storage)
+        self.share.attach(self.storage.gradient)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """Only an enabled `GradScaler` asks. It would unscale the trunk's gradients and not the pages."""
-        if any(pager.gradients.squares for pager in self.pagers):
+        if any(pager.cache.gradients.squares for pager in self.pagers):
             raise PagemoeError("GradScaler cannot unscale paged gradients; use bfloat16, which needs no scaling")
         return False
 
@@ -154,7 +156,7 @@ class PagedOptimizer(torch.optim.Optimizer):
         if self._stepped_squares:  # experts were stepped in backward, and the trunk now never will be
             self._stepped_squares, self.diverged = [], True
         for pager in self.pagers:
-            pager.gradients.clear()
+            pager.cache.gradients.clear()
 
     def state_dict(self) -> dict[str, Any]:
         """Copies the experts' state into memory. `Trainer.save` streams it instead."""
@@ -162,6 +164,10 @@ class PagedOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         load_state(self, state_dict)
+
+    def trunk(self) -> dict[str, nn.Parameter]:
+        """The parameters that it steps, by the names that seed their rounding and that a run saves them under."""
+        return self.view.named(self._trunk)
 
     def trunk_state(self, parameter: Tensor) -> dict[str, Any]:
         """A trunk parameter's step count and state, made on first use."""
@@ -174,19 +180,19 @@ class PagedOptimizer(torch.optim.Optimizer):
         return state
 
     def _take_over(self, pager: ExpertPager, number: int, trunk: list[Tensor], step_in_backward: bool) -> None:
-        specs = tuple(map(Spec.of, trunk)) if pager.planner.trunk.nbytes else ()
+        specs = tuple(map(Spec.of, trunk)) if pager.cache.planner.trunk.nbytes else ()
         if (previous := pager.guard.paged()) is not None:
             previous.storage.close()
-        pager.define_state(self.rule.state)
+        pager.cache.define_state(self.rule.state)
         kept, stepped = (
             tuple(spec for spec, parameter in zip(specs, trunk, strict=False) if belongs(parameter))
             for belongs in (self.share.keeps, self.share.steps)
         )
-        pager.planner.begin_training(
+        pager.cache.planner.begin_training(
             Training(trunk=specs, kept=kept, stepped=stepped, state=self.rule.state, step_in_backward=step_in_backward)
         )
         pager.guard.paged = weakref.ref(self)
-        pager.gradients.consumer = partial(self._stepping, pager, number) if step_in_backward else None
+        pager.cache.gradients.consumer = partial(self._stepping, pager, number) if step_in_backward else None
 
     def _trunk_gradients(self) -> list[tuple[Tensor, Rows, dict[str, Any]]]:
         found = ((p, self.storage.gradient(p), group) for group in self.param_groups for p in group["params"])
@@ -196,9 +202,9 @@ class PagedOptimizer(torch.optim.Optimizer):
         """Of the whole model: each tensor counts on the one rank that owns it."""
         squares = [squared_norm(gradient, device=p.device) for p, gradient, _ in gradients if self.share.owns(p)]
         for pager in self.pagers:
-            pager.gradients.refresh()
-            owned = {layer: self.parallel.owned(bank) for layer, bank in pager.layers.items()}
-            squares += [square for (layer, e), square in pager.gradients.squares.items() if e in owned[layer]]
+            pager.cache.gradients.refresh()
+            owned = {index: self.parallel.owned(layer) for index, layer in pager.layers.items()}
+            squares += [square for (i, e), square in pager.cache.gradients.squares.items() if e in owned[i]]
         # fsum is exact, so the order in which experts happened to finish cannot matter.
         own = math.fsum(torch.stack(squares).tolist()) if squares else 0.0
         return self.grad_scale * math.sqrt(math.fsum(self.parallel.gather(own)))
@@ -207,7 +213,7 @@ class PagedOptimizer(torch.optim.Optimizer):
         return 1.0 if self.max_grad_norm is None else min(1.0, self.max_grad_norm / (norm + 1e-6))
 
     def _step_trunk(self, gradients: list[tuple[Tensor, Rows, dict[str, Any]]], scale: float) -> None:
-        names: dict[Tensor, str] = {parameter: name for name, parameter in self.trunk.items()}
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self.trunk().items()}
         for parameter, gradient, group in gradients:
             state = self.trunk_state(parameter)
             state["step"] += 1
@@ -215,12 +221,12 @@ class PagedOptimizer(torch.optim.Optimizer):
             self._update(parameter.detach(), gradient, tensors, state["step"], group, scale, names.get(parameter, ""))
 
     def _step_experts(self, pager: ExpertPager, number: int, scale: float) -> None:
-        with pager.in_use():
-            keys = pager.trained.table.resident_first(sorted(pager.gradients.squares))
+        with pager.cache.in_use():
+            keys = pager.cache.trained.table.resident_first(sorted(pager.cache.gradients.squares))
             with (
-                pager.trained.stream(keys, window=WINDOW) as weights,
-                pager.gradients.pool.stream(keys, window=WINDOW) as gradients,
-                pager.state.stream(keys, write=True, window=WINDOW) as states,
+                pager.cache.trained.stream(keys, window=WINDOW) as weights,
+                pager.cache.gradients.pool.stream(keys, window=WINDOW) as gradients,
+                pager.cache.state.stream(keys, write=True, window=WINDOW) as states,
             ):
                 for weight, gradient, state in zip(weights, gradients, states, strict=True):
                     self._step_expert(pager, number, weight.tensors, gradient, state, scale)
@@ -228,7 +234,7 @@ class PagedOptimizer(torch.optim.Optimizer):
     @contextmanager
     def _stepping(self, pager: ExpertPager, number: int, keys: Sequence[Key]) -> Iterator[Consume]:
         """Step each expert as its backward ends. The global norm is not known yet, so each is clipped alone."""
-        with pager.state.stream(keys, write=True, window=WINDOW) as states:
+        with pager.cache.state.stream(keys, write=True, window=WINDOW) as states:
 
             def consume(gradient: Page, weights: Tensors, square: Tensor) -> None:
                 self._stepped_squares.append(float(square))
@@ -247,7 +253,7 @@ class PagedOptimizer(torch.optim.Optimizer):
     ) -> None:
         key, steps = gradient.key, self.expert_steps[number]
         steps[key] = steps.get(key, 0) + 1
-        pager.trained.mark_changed(key)
+        pager.cache.trained.mark_changed(key)
         pager.layers[key[0]].version += 1
         for tensor in state.tensors.values() if state.fresh else ():
             tensor.zero_()

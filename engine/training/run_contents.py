@@ -1,22 +1,20 @@
 """What a save holds besides pages."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from pagemoe.models.restore import random_state_name, trunk_tensors
+from pagemoe.experts.layer import ExpertLayer
+from pagemoe.pager.layout import Key
 from pagemoe.pager.spill_file import Rows
-
-if TYPE_CHECKING:
-    from pagemoe.training.optimizer import PagedOptimizer
+from pagemoe.training.optimizer import PagedOptimizer
 
 
-def changed_trunk(model: Any) -> dict[str, torch.Tensor]:
-    pristine = model.provenance.pristine if hasattr(model, "provenance") else {}
-    return {n: t for n, t in trunk_tensors(model).items() if t.requires_grad or pristine.get(n) != t._version}
+def random_state_name(data_rank: int, device: str) -> str:
+    return f"random-state{f'-{data_rank}' if data_rank else ''}.{device}"
 
 
-def trunk_state(optimizer: "PagedOptimizer") -> dict[str, Rows]:
+def trunk_state(optimizer: PagedOptimizer) -> dict[str, Rows]:
     """This rank's part. Lanes have one random state between them."""
     parallel, tensors = optimizer.parallel, dict[str, Rows]()
     if parallel.rank == parallel.data_rank * (parallel.size // parallel.data_size):
@@ -28,27 +26,28 @@ def trunk_state(optimizer: "PagedOptimizer") -> dict[str, Rows]:
     return tensors
 
 
-def training_record(optimizer: "PagedOptimizer") -> dict[str, Any]:
+def training_record(optimizer: PagedOptimizer) -> dict[str, Any]:
     """Of all ranks."""
-    parallel = optimizer.parallel
-    pagers = [
-        {
-            layer: {
-                "steps": parallel.total(
-                    [steps.get((layer, e), 0) * (e in parallel.owned(bank)) for e in range(bank.count)]
-                ),
-                "uses": parallel.total(bank.uses),
-                "chosen": None if bank.chosen is None else sorted(bank.chosen),
-            }
-            for layer, bank in pager.layers.items()
+    parallel, built = optimizer.parallel, optimizer.view.built
+
+    def record(layer: ExpertLayer, steps: dict[Key, int]) -> dict[str, Any]:
+        owned, chosen = parallel.owned(layer), layer.cache.chosen.get(layer.index)
+        return {
+            "steps": parallel.total([steps.get((layer.index, e), 0) * (e in owned) for e in range(layer.count)]),
+            "uses": parallel.total(layer.uses),
+            "chosen": None if chosen is None else sorted(chosen),
         }
+
+    pagers = [
+        {index: record(layer, steps) for index, layer in pager.layers.items()}
         for pager, steps in zip(optimizer.pagers, optimizer.expert_steps, strict=True)
     ]
+    place = {"built_pager": optimizer.pagers.index(built.pager)} if built is not None and len(pagers) > 1 else {}
     own = {name: state["step"] for name, state in _owned_state(optimizer).items()}
     stepped = {name: count for theirs in parallel.gather(own) for name, count in theirs.items()}
-    return {"optimizer": optimizer.rule.describe(), "pagers": pagers, "trunk_steps": stepped}
+    return {"optimizer": optimizer.rule.describe(), "pagers": pagers, "trunk_steps": stepped} | place
 
 
-def _owned_state(optimizer: "PagedOptimizer") -> dict[str, dict[str, Any]]:
+def _owned_state(optimizer: PagedOptimizer) -> dict[str, dict[str, Any]]:
     state = optimizer.state
-    return {name: state[p] for name, p in optimizer.trunk.items() if p in state and optimizer.share.owns(p)}
+    return {name: state[p] for name, p in optimizer.trunk().items() if p in state and optimizer.share.owns(p)}

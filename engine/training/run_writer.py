@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import filelock
 
@@ -26,7 +26,9 @@ from pagemoe.experts.module import experts_in
 from pagemoe.experts.pager import ExpertPager
 from pagemoe.experts.parallel import ALONE, ParallelContext
 from pagemoe.memory.plan import WINDOW
+from pagemoe.models.paged import PagedModel
 from pagemoe.models.restore import follow_save
+from pagemoe.models.saved_view import SavedView
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.files import sync_folder, write_durably
 from pagemoe.pager.header import Spec
@@ -34,10 +36,8 @@ from pagemoe.pager.layout import Key
 from pagemoe.pager.pool import Pool
 from pagemoe.pager.spill_file import Rows
 from pagemoe.pager.writer import TensorWriter
-from pagemoe.training.run_contents import changed_trunk, training_record, trunk_state
-
-if TYPE_CHECKING:
-    from pagemoe.training.optimizer import PagedOptimizer
+from pagemoe.training.optimizer import PagedOptimizer
+from pagemoe.training.run_contents import training_record, trunk_state
 
 _PAGE_KINDS = ("weights", "adapters", "state")
 Versions = dict[tuple[int, str], dict[Key, int]]  # by pager and kind
@@ -87,32 +87,32 @@ class RunWriter:
         if self._lock is not None:
             self._lock.release()
 
-    def continue_from(self, run: Run, pagers: list[ExpertPager]) -> None:
+    def continue_from(self, run: Run, view: SavedView) -> None:
         """The pagers now hold exactly what `run` does, so the next save need write only what changes."""
         self._foreign, self._number, self._files = False, run.manifest.save, run.manifest.files
-        self._versions = _versions_of(pagers, everything=False)
+        self._versions = _versions_of(view)
         self._resumed = True
         self._remove_unlisted()
 
-    def save(self, model: Any, optimizer: "PagedOptimizer", progress: dict[str, Any]) -> int:
+    def save(self, optimizer: PagedOptimizer, progress: dict[str, Any]) -> int:
         if self._foreign:
             raise PagemoeError(f"{self.folder} already holds a run; load it to continue, or save to another folder")
         # Even a failed save uses up its number: its manifest may have been committed before the failure.
         self._number += 1
-        versions = _versions_of(optimizer.pagers, everything=not hasattr(model, "provenance"))
+        versions = _versions_of(optimizer.view)
         files, training = self._files_to_keep(versions), training_record(optimizer) | progress
         with self._on_every_rank():
-            own = self._write_own(model, optimizer, versions, files)
+            own = self._write_own(optimizer, versions, files)
         for theirs in self._parallel.gather({name: asdict(record) for name, record in own.items()}):
             files |= {name: FileRecord(**record) for name, record in theirs.items()}
         with self._on_every_rank():
             if self._parallel.leads:
-                commit_manifest(self.folder, self._manifest(model, files, training))
+                commit_manifest(self.folder, self._manifest(optimizer.view.built, files, training))
         written = sum(record.size for name, record in files.items() if name not in self._files)
         self._files, self._versions = files, versions
         if self._resumed:
             with self._parallel.together():  # on a network file system, removing a file takes it from its readers
-                follow_save(Run(self.folder), optimizer.pagers, _PAGE_KINDS)
+                follow_save(Run(self.folder), dict(enumerate(optimizer.pagers)), _PAGE_KINDS)
         self._remove_unlisted()
         return written
 
@@ -131,20 +131,23 @@ class RunWriter:
             raise
 
     def _write_own(
-        self, model: Any, optimizer: "PagedOptimizer", versions: Versions, kept: dict[str, FileRecord]
+        self, optimizer: PagedOptimizer, versions: Versions, kept: dict[str, FileRecord]
     ) -> dict[str, FileRecord]:
         files = self._write_pages(optimizer.pagers, versions, kept)
         if self._parallel.leads:
-            files |= self._write_tensors("trunk", changed_trunk(model))
+            view = optimizer.view
+            changed = {n: t for n, t in view.tensors().items() if t.requires_grad or not view.is_pristine(n, t)}
+            files |= self._write_tensors("trunk", changed)
         if state := trunk_state(optimizer):
             files |= self._write_tensors("trunk-state", state)
         sync_folder(self.folder / PAGES_FOLDER)
         return files
 
-    def _manifest(self, model: Any, files: dict[str, FileRecord], training: dict[str, Any]) -> Manifest:
+    def _manifest(self, model: PagedModel | None, files: dict[str, FileRecord], training: dict[str, Any]) -> Manifest:
         manifest = Manifest(save=self._number, source=None, dtype=None, lora=None, files=files, training=training)
-        if (origin := getattr(model, "provenance", None)) is None:
+        if model is None:
             return manifest
+        origin = model.provenance
         if not self._files:  # so that transformers finds the tokenizer in the run too
             for path in small_files(origin.checkpoint.folder):
                 write_durably(self.folder / path.name, path.read_bytes())
@@ -166,8 +169,8 @@ class RunWriter:
                     by_layer.setdefault(layer, []).append(expert)
             for layer, experts in by_layer.items():
                 name = f"{self._number:06d}-{kind}-{number}-{layer}{self._ending}"
-                with pagers[number].in_use():
-                    writer = self._write_layer(name, pagers[number].pools[kind], layer, experts)
+                with pagers[number].cache.in_use():
+                    writer = self._write_layer(name, pagers[number].cache.pools[kind], layer, experts)
                 record = FileRecord(kind=kind, size=writer.size, checksum=writer.finish(), pager=number, layer=layer)
                 files[name] = replace(record, experts=experts, held=len(experts))
         return files
@@ -213,12 +216,13 @@ class RunWriter:
                     path.unlink()
 
 
-def _versions_of(pagers: list[ExpertPager], *, everything: bool) -> Versions:
+def _versions_of(view: SavedView) -> Versions:
     """The pages that this rank must save. With no checkpoint to fall back on, that is all of them."""
     found: Versions = {}
-    for number, pager in enumerate(pagers):
-        owned = [key for bank in pager.layers.values() for key in bank.keys(pager.parallel.owned(bank))]
+    for number, pager in enumerate(view.pagers):
+        everything = view.built is None or pager is not view.built.pager
+        owned = [key for layer in pager.layers.values() for key in layer.keys(pager.parallel.owned(layer))]
         for kind in _PAGE_KINDS:
-            versions, whole = pager.pools[kind].versions, everything and kind == "weights"
+            versions, whole = pager.cache.pools[kind].versions, everything and kind == "weights"
             found[number, kind] = {key: versions.get(key, 0) for key in owned if whole or key in versions}
     return found

@@ -3,20 +3,20 @@
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from pagemoe.experts.module import experts_in
+from pagemoe.experts.module import ExpertsModule, experts_in
+from pagemoe.models.paged import PagedModel
 
 
-def choose_experts(model: Any, batches: Iterable[dict[str, Tensor]], top: int) -> None:
+def choose_experts(model: PagedModel, batches: Iterable[dict[str, Tensor]], top: int) -> None:
     """From now on, train only each layer's `top` most used experts. Padding has no vote; ties go to the lowest."""
     modules, was_training = experts_in(model), model.training
     counts = {module: torch.zeros(module.num_experts, dtype=torch.int64) for module in modules}
 
-    def count(real: Tensor, module: Any, inputs: tuple[Tensor, ...]) -> None:
+    def count(real: Tensor, module: ExpertsModule, inputs: tuple[Tensor, ...]) -> None:
         index = inputs[1].reshape(len(real), -1)[real]
         counts[module] += torch.bincount(index.flatten().cpu(), minlength=module.num_experts)
 
@@ -31,5 +31,4 @@ def choose_experts(model: Any, batches: Iterable[dict[str, Tensor]], top: int) -
     model.train(was_training)
     for module in modules:
         votes = torch.tensor(model.pager.parallel.total(counts[module].tolist()))
-        module.bank.chosen = frozenset(votes.argsort(descending=True, stable=True)[:top].tolist())
-    model.pager.planner.invalidate()
+        model.pager.cache.train_only(module.layer, votes.argsort(descending=True, stable=True)[:top].tolist())

@@ -8,19 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from pagemoe.checkpoint.folder import load_tokenizer
 from pagemoe.checkpoint.manifest import MANIFEST_FILE, Manifest, read_manifest
 from pagemoe.data import Dataset, load_dataset
-from pagemoe.experts.interleave import may_interleave
 from pagemoe.experts.parallel import ALONE, ParallelContext
 from pagemoe.loader.build import ModelLoader
 from pagemoe.memory.machine import free_disk, nearest_existing
 from pagemoe.memory.needs import Workload
 from pagemoe.memory.plan import halvings
+from pagemoe.models.paged import PagedModel
 from pagemoe.options import Recipe
 from pagemoe.pager.errors import PagemoeError, PlanError
 from pagemoe.seeds import derive_seed
+from pagemoe.training.accumulation import may_interleave
 from pagemoe.training.configured import rule_for
 from pagemoe.training.cost import DiskCost
 from pagemoe.training.evaluation import on_device
@@ -72,9 +74,9 @@ def loader_for(
     parallel.place(loader.pager)
     if recipe.step_in_backward:
         parallel.check_unreplicated(loader.pager)
-    for bank in loader.pager.layers.values() if recipe.experts_top else ():
+    for layer in loader.pager.layers.values() if recipe.experts_top else ():
         # Until the data chooses, only the count matters.
-        bank.chosen = frozenset(range(bank.count)[: recipe.experts_top])
+        layer.cache.train_only(layer.index, range(layer.count)[: recipe.experts_top])
     return loader
 
 
@@ -82,15 +84,15 @@ def workload_for(loader: ModelLoader, recipe: Recipe) -> Workload:
     state = rule_for(recipe.train_config()).state
     rows = -(-recipe.micro_batch_size // loader.pager.parallel.data_size)
     workload = loader.training_workload(rows * recipe.seq_len, state, recipe.step_in_backward)
-    turns = recipe.grad_accum if may_interleave(loader.skeleton, loader.pager.parallel) else 1
-    return replace(workload, micro_batches=turns, offload=recipe.offload_activations)
+    together = recipe.grad_accum if may_interleave(loader.skeleton, loader.pager.parallel) else 1
+    return replace(workload, micro_batches=together, offload=recipe.offload_activations)
 
 
 def cost_of(loader: ModelLoader, recipe: Recipe) -> DiskCost:
     splits = [] if recipe.step_in_backward else halvings(recipe.micro_batch_size)
     changes: list[dict[str, Any]] = [{"grad_accum": -(-recipe.batch_size // size)} for size in splits]
     lighter = [(change, workload_for(loader, replace(recipe, **change))) for change in changes]
-    plan = loader.pager.planner.solve(workload_for(loader, recipe), lighter)
+    plan = loader.pager.cache.planner.solve(workload_for(loader, recipe), lighter)
     trained = "adapters" if recipe.trainable == "lora" else "weights"
     return DiskCost.of(plan, trained, recipe.grad_accum, loader.pager.parallel)
 
@@ -101,7 +103,7 @@ class TrainingSetup:
         date = self.parallel.gather(datetime.now().isoformat())[0]  # chat templates may print it
         with self.parallel.together():
             self._prepare(request, date)
-        self.parallel.agree_on(self.loader.source)
+        self.parallel.agree({"SOURCE": self.loader.source.fingerprint()})
         self.parallel.agree(
             {
                 "view of --out, which must be on a file system that all share": self.saved and [self.saved.save],
@@ -149,7 +151,7 @@ class TrainingSetup:
         trainer.notes = {"position": 0} | self.notes | trainer.notes | {"recipe": asdict(self.recipe)}
         return trainer
 
-    def _sample(self, model: Any) -> Iterator[dict[str, torch.Tensor]]:
+    def _sample(self, model: PagedModel) -> Iterator[dict[str, torch.Tensor]]:
         size, progress = self.recipe.micro_batch_size, self._phase("Choosing experts")
         rows = min(len(self.data), max(size, _SELECTION_TOKENS // self.recipe.seq_len))
         for start in range(0, rows, size):
@@ -162,10 +164,10 @@ class TrainingSetup:
                 paths,
                 self.tokenizer,
                 seq_len=self.recipe.seq_len,
-                workdir=self.loader.pager.workdir(),
+                workdir=self.loader.pager.cache.workdir(),
                 progress=self._phase("Reading data"),
                 now=datetime.fromisoformat(self.notes["date"]),
-                vocabulary=self.loader.pager.planner.trunk.vocabulary,
+                vocabulary=self.loader.pager.cache.planner.trunk.vocabulary,
             )
 
         if self.request.val_data and self.recipe.val_split:
@@ -198,7 +200,7 @@ class TrainingSetup:
         held = sum(record.size for record in self.saved.files.values()) if self.saved else 0
         run = max(0, cost.run_folder(self.saves + bool(self.saved)) - held)
         needs: dict[int, tuple[Path, int]] = {}
-        for folder, size in ((self.loader.pager.workdir(), cost.scratch), (self.request.out, run)):
+        for folder, size in ((self.loader.pager.cache.workdir(), cost.scratch), (self.request.out, run)):
             disk = nearest_existing(folder).stat().st_dev
             needs[disk] = folder, size + needs.get(disk, (folder, 0))[1]
         for folder, size in needs.values():
@@ -243,7 +245,7 @@ def _model_options(request: TrainingRequest, saved: Manifest | None) -> dict[str
     return options
 
 
-def _completed(recipe: Recipe, skeleton: Any, rows: int) -> Recipe:
+def _completed(recipe: Recipe, skeleton: PreTrainedModel, rows: int) -> Recipe:
     steps = recipe.steps or -(-rows // recipe.batch_size)
     defaults: dict[str, Any] = {
         "steps": steps,

@@ -13,13 +13,13 @@ if TYPE_CHECKING:
 
 
 def materialise_state(optimizer: "PagedOptimizer", stock: dict[str, Any]) -> dict[str, Any]:
-    size = sum(len(pager.state.versions) * pager.state.slot_bytes for pager in optimizer.pagers)
+    size = sum(len(pager.cache.state.versions) * pager.cache.state.slot_bytes for pager in optimizer.pagers)
     if size > free_ram():
         raise PagemoeError(f"the optimiser's state is {format_size(size)}, more than the free RAM; use Trainer.save")
     trunk = {i: {k: v if k == "step" else v[...] for k, v in state.items()} for i, state in stock["state"].items()}
     experts = []
     for pager, steps in zip(optimizer.pagers, optimizer.expert_steps, strict=True):
-        with pager.in_use(), pager.state.stream(sorted(steps), window=WINDOW) as pages:
+        with pager.cache.in_use(), pager.cache.state.stream(sorted(steps), window=WINDOW) as pages:
             experts.append(
                 {
                     key: (steps[key], {n: t.to("cpu", copy=True) for n, t in tensors.items()})
@@ -45,9 +45,9 @@ def load_state(optimizer: "PagedOptimizer", saved: dict[str, Any]) -> None:
                 for part in state.keys() - {"step"}:
                     copy_rows(state[part], saved["state"][number][part])
     for pager, steps, experts in zip(optimizer.pagers, optimizer.expert_steps, saved["experts"], strict=True):
-        pager.state.clear()
+        pager.cache.state.clear()
         steps.clear()
-        with pager.in_use(), pager.state.stream(list(experts), write=True, window=WINDOW) as pages:
+        with pager.cache.in_use(), pager.cache.state.stream(list(experts), write=True, window=WINDOW) as pages:
             for key, tensors, _ in pages:
                 steps[key], values = experts[key]
                 for name, tensor in tensors.items():

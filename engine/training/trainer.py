@@ -14,14 +14,17 @@ from torch import Tensor, nn
 from pagemoe.checkpoint.manifest import read_manifest
 from pagemoe.checkpoint.run import Run
 from pagemoe.experts.balance import recording, router_losses
-from pagemoe.experts.interleave import may_interleave, run_interleaved
 from pagemoe.experts.parallel import PARALLEL_ATTRIBUTE
-from pagemoe.loader.model import PagedModel, tokens_in
+from pagemoe.loader.model import tokens_in
 from pagemoe.models.loss import IGNORED, targets_of
-from pagemoe.models.restore import check_resumable, restore_model, restore_training
+from pagemoe.models.paged import PagedModel
 from pagemoe.options import TrainConfig, check_type
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.torch_internals import accumulating, transforms_active
+from pagemoe.training.accumulation import may_interleave, run_interleaved
 from pagemoe.training.configured import learning_rate, optimizer_for
+from pagemoe.training.forward_passes import ForwardPass, passes_behind
+from pagemoe.training.resume import resume, view_for
 from pagemoe.training.run_writer import RunWriter
 
 
@@ -31,12 +34,6 @@ class StepResult:
     grad_norm: float  # before clipping
     lr: float
     skipped: bool  # the gradient was not finite, and nothing changed
-
-
-@dataclass(frozen=True)
-class _Call:
-    weight: int = 1  # labelled tokens; where there are no labels to count, 1 unless the micro-batch is empty
-    penalty: Tensor | None = None  # the router's losses, times their coefficients
 
 
 @dataclass
@@ -59,16 +56,16 @@ class Trainer:
         self.parallel = self.optimizer.parallel
         self.steps = 0  # taken so far, not counting skipped ones
         self.notes: dict[str, Any] = {}  # saved and loaded with the run
-        self._pending, self._last_call = _Accumulation(), _Call()
+        self._pending, self._last_pass = _Accumulation(), ForwardPass()
         self._in_backward = False
         self._writer: RunWriter | None = None
         self._set_learning_rate()
         for pager in self.optimizer.pagers:
             pager.on_close.append(self.close)
-            pager.planner.offload_activations(self.config.offload_activations)
+            pager.cache.planner.offload_activations(self.config.offload_activations)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+        if not torch.is_grad_enabled() or transforms_active():
             return self.model(*args, **kwargs)
         config, penalty = self.config, None
         with recording(self.optimizer.pagers if config.balance_coef or config.z_coef else []) as records:
@@ -76,10 +73,9 @@ class Trainer:
         if records:
             balance, z = router_losses(records, kwargs.get("attention_mask"), self.parallel)
             penalty = config.balance_coef * balance + config.z_coef * z
-        self._last_call = _Call(self._weight_of(kwargs, *args), penalty)
-        loss = _loss_in(output)
-        if loss is not None and loss.grad_fn is not None:
-            _notes_on(loss)["pagemoe"] = self._last_call
+        self._last_pass = ForwardPass(self._weight_of(kwargs, *args), penalty)
+        self._last_pass.mark(output)
+        if (loss := _loss_in(output)) is not None and loss.grad_fn is not None:
             loss.register_hook(self._refuse_direct_backward)
         return output
 
@@ -94,17 +90,21 @@ class Trainer:
             raise PagemoeError("call distribute before making the optimiser or the Trainer")
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise PagemoeError("backward needs a scalar loss; a language model gives one when it is given labels")
-        call = _notes_on(loss).pop("pagemoe", self._last_call)
-        pending, self._last_call = self._pending, _Call()
-        [weight] = self.parallel.total([call.weight])
+        passes, pending = passes_behind(loss) or [self._last_pass], self._pending
+        self._last_pass = ForwardPass()
+        weights = self.parallel.total([each.weight for each in passes])
+        own, weight = sum(each.weight for each in passes), sum(weights)
         pending.weights.append(weight)
+        for each in passes:
+            each.counted = True
         if weight == 0:
             return
         pending.divisor = pending.divisor or weight * self.config.grad_accum
         # A rank with no labels goes through backward all the same, since the others need its experts.
-        pending.loss += float(loss.detach()) * call.weight if call.weight else 0.0
-        total = loss * (call.weight * self.parallel.size / weight)
-        total = total if call.penalty is None else total + call.penalty
+        pending.loss += float(loss.detach()) * own if own else 0.0
+        total = loss * (own * self.parallel.size / weight)
+        for each, share in zip(passes, weights, strict=True):
+            total = total if each.penalty is None else total + each.penalty * (share / weight)
         self._in_backward = True
         try:
             (total * (weight / pending.divisor)).backward()
@@ -141,7 +141,7 @@ class Trainer:
         self._check_between_steps("save")
         if self.optimizer.diverged:
             raise PagemoeError("this trainer stopped in the middle of a step or a load, so its state must not be saved")
-        return self.claim(path).save(self.model, self.optimizer, {"steps": self.steps, "notes": self.notes})
+        return self.claim(path).save(self.optimizer, {"steps": self.steps, "notes": self.notes})
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Continue a run: its weights, optimiser state, step count and random state replace the present ones."""
@@ -151,16 +151,15 @@ class Trainer:
         try:
             with self.parallel.together():
                 run = Run(writer.folder)
-                check_resumable(run, self.model, self.optimizer)
+                view = view_for(run, self.optimizer)
                 self._pending = _Accumulation()
                 self.optimizer.zero_grad()
-                restore_model(run, self.model, partial(setattr, self.optimizer, "diverged", True))
-                restore_training(run, self.optimizer)
+                resume(run, view, self.optimizer)
         except BaseException:
             if writer is not held:
                 self.close()
             raise
-        writer.continue_from(run, self.optimizer.pagers)
+        writer.continue_from(run, view)
         self.steps, self.notes = run.manifest.training["steps"], run.manifest.training["notes"]
         self._set_learning_rate()
 
@@ -182,14 +181,14 @@ class Trainer:
         def work(batch: Mapping[str, Any]) -> None:
             self._backward(_loss_in(self(**batch)))  # type: ignore[arg-type]
 
-        model = self.model
+        model = self.model  # a wrapper may keep state on itself around its call of the model, so it is not interleaved
         if (
             len(batches) > 1
             and isinstance(model, PagedModel)
             and model.training
             and may_interleave(model, self.parallel)
         ):
-            model.pager.planner.begin_training(tokens=max(map(tokens_in, batches)), micro_batches=len(batches))
+            model.pager.cache.planner.begin_training(tokens=max(map(tokens_in, batches)), micro_batches=len(batches))
             run_interleaved(model.pager, [partial(work, batch) for batch in batches])
         else:
             for batch in batches:
@@ -215,8 +214,11 @@ class Trainer:
         trunk["lr"] = experts["lr"] * self.config.trunk_lr_factor
 
     def _weight_of(self, arguments: Mapping[str, Any], *positional: Any) -> int:
-        shifts = "shift_labels" in arguments or getattr(self.model, "generation_config", None) is not None
-        labels = targets_of(dict(arguments)) if shifts else arguments.get("labels")
+        labels, ids = arguments.get("labels"), arguments.get("input_ids")
+        per_token = isinstance(labels, Tensor) and isinstance(ids, Tensor) and labels.shape == ids.shape
+        speaker = self.optimizer.view.built if per_token and self.optimizer.view.built is not None else self.model
+        if "shift_labels" in arguments or getattr(speaker, "generation_config", None) is not None:
+            labels = targets_of(dict(arguments))
         if isinstance(labels, Tensor) and not labels.is_floating_point():
             return int((labels != IGNORED).sum())
         tensors = [value for value in (*positional, *arguments.values()) if isinstance(value, Tensor)]
@@ -227,13 +229,8 @@ class Trainer:
             raise PagemoeError(f"cannot {action} with {len(self._pending.weights)} micro-batches waiting for a step")
 
     def _refuse_direct_backward(self, _: Tensor) -> None:
-        # `_is_checkpoint_valid` is false under `torch.autograd.grad`, which accumulates nothing and is welcome.
-        if not self._in_backward and torch.autograd._is_checkpoint_valid():
+        if not self._in_backward and accumulating():  # `torch.autograd.grad` is welcome
             raise RuntimeError("call trainer.backward(loss), not loss.backward(): the trainer weights micro-batches")
-
-
-def _notes_on(loss: Any) -> dict[str, _Call]:
-    return loss.grad_fn.metadata if loss.grad_fn else {}
 
 
 def _loss_in(output: Any) -> Tensor | None:

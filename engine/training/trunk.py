@@ -18,15 +18,16 @@ class TrunkStorage:
     def __init__(self, parameters: list[Tensor], pager: ExpertPager | None) -> None:
         self._pager = pager
         self._places: dict[Tensor, StoredTensor] = {}
-        self._spilled: set[Tensor] = set()
+        self._spilled = set[Tensor]() if pager is None else pager.cache.gradients.spilled
         self._hooks = []
         if pager is not None:
-            self._spill_file = SpillFile(pager.workdir, pager.trunk_counters)
+            self._spill_file = SpillFile(pager.cache.workdir, pager.cache.trunk_counters)
             spill = weakref.WeakMethod(self._spill_gradient)
             self._hooks = [p.register_post_accumulate_grad_hook(lambda p: (spill() or _ignore)(p)) for p in parameters]
-            pager.gradients.on_clear = self._spilled.clear
 
     def gradient(self, parameter: Tensor) -> Rows | None:
+        if self._spilled and self._pager is not None:
+            self._pager.cache.gradients.refresh()
         if parameter in self._spilled:
             return self._places[parameter]
         if parameter.grad is not None and parameter.grad.is_sparse:
@@ -42,18 +43,21 @@ class TrunkStorage:
         return self._spill_file.put(name, state) if self._spills_state and isinstance(state, Tensor) else state
 
     def close(self) -> None:
+        self._spilled.clear()
         for hook in self._hooks:
             hook.remove()
 
     @property
     def _spills_state(self) -> bool:
-        return self._pager is not None and self._pager.planner.plan.spill_trunk_state
+        return self._pager is not None and self._pager.cache.planner.plan.spill_trunk_state
 
     def _spill_gradient(self, parameter: Tensor) -> None:
         assert self._pager is not None
-        gradient, adding = parameter.grad, parameter in self._spilled
-        if gradient is None or not (adding or self._pager.planner.plan.spill_trunk_gradients):
+        cache, gradient = self._pager.cache, parameter.grad
+        if gradient is None or not (parameter in self._spilled or cache.planner.plan.spill_trunk_gradients):
             return
+        cache.gradients.expect(cache.gradients.flags)  # `zero_grad` will find no `.grad` here
+        adding = parameter in self._spilled
         if parameter not in self._places:
             self._places[parameter] = self._spill_file.put("gradient", gradient)
         else:

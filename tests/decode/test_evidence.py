@@ -44,7 +44,7 @@ def stock_routes(source, reply):
 def warmed(source, resident):
     model = pagemoe.build_paged(source, "cpu", resident=resident)
     warm_up(model)
-    return set(model.pager.weights.table.slot_of)
+    return set(model.pager.cache.weights.table.slot_of)
 
 
 def recorded(source, hot, uses):

@@ -199,7 +199,7 @@ def test_without_numba_a_model_decodes_through_torch(wide, monkeypatch):
     cpu_kernels.cache_clear()
     try:
         model, stock = pair(wide())
-        with pytest.warns(UserWarning, match="CPU kernels are unavailable"), unfused_passes(model, 8):
+        with pytest.warns(UserWarning, match="CPU kernels failed the check"), unfused_passes(model, 8):
             found = prefill_and_decode(model)
     finally:
         cpu_kernels.cache_clear()

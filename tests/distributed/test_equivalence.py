@@ -59,7 +59,7 @@ def history(model, batch_of, layout, **settings):
 def built_history(folder, layout, method="all", padded=False, resident=3, spill=False, **settings):
     model = build(folder, method, resident=resident)
     if spill:
-        planner, solve = model.pager.planner, model.pager.planner.solve
+        planner, solve = model.pager.cache.planner, model.pager.cache.planner.solve
 
         def spilling(*arguments):
             plan = solve(*arguments)
@@ -68,7 +68,7 @@ def built_history(folder, layout, method="all", padded=False, resident=3, spill=
 
         planner.solve = spilling
     found = history(model, lambda seed: token_rows(seed, 3 if seed % 2 else 5, padded), layout, **settings)
-    return found | {"spilled": model.pager.trunk_counters.bytes_written}
+    return found | {"spilled": model.pager.cache.trunk_counters.bytes_written}
 
 
 @functools.cache

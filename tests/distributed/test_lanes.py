@@ -49,7 +49,7 @@ def loads_computed():
     experts = linear_experts(3)
     pagemoe.distribute(experts, lanes=2)
     experts(torch.ones(9, WIDTH), LOADS_3_2_4, torch.ones(9, 1))
-    return experts.bank.uses
+    return experts.local.uses
 
 
 def test_loads_of_3_2_and_4_become_2_1_2_and_1_1_2(worlds):
@@ -61,7 +61,7 @@ def counted(spread):
     layer = Stack((4,), top_k=2, capacity_factor=1.25).layers[0]
     ranks = spread and pagemoe.distribute(layer, lanes=2)
     output = layer(torch.ones(10, WIDTH), mask=torch.arange(10) % 3 != 1).detach()
-    return output, spread and asdict(ranks.lane_counts(layer.experts)), sum(layer.experts.bank.uses)
+    return output, spread and asdict(ranks.lane_counts(layer.experts)), sum(layer.experts.local.uses)
 
 
 def test_padded_and_dropped_assignments_are_left_out_and_counted_apart(worlds):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pagemoe
-from pagemoe.experts.executors import per_expert as grouped
+from pagemoe.experts.executors import per_expert
 from pagemoe.experts.routing import Routing, bucket
 from pagemoe.kernels import precision
 from support import (
@@ -51,7 +51,7 @@ def test_the_uneven_chunk_splits_into_several_groups():
 @pytest.mark.parametrize(("kind", "bias"), KINDS)
 @pytest.mark.parametrize("padded", [False, True], ids=["ragged", "padded"])
 def test_grouped_equals_the_rectangle_and_a_naive_loop(monkeypatch, tokens, kind, bias, padded):
-    monkeypatch.setattr(grouped, "pads", lambda *_: padded)
+    monkeypatch.setattr(per_expert, "pads", lambda *_: padded)
     experts, rectangle = (make(kind=kind, bias=bias, resident=3, dispatch=name) for name in ("grouped", "rectangle"))
     naive, found = NaiveExperts(experts.state_dict()), run(experts, tokens)
     assert_within(found, run(rectangle, tokens), 1e-5)
@@ -63,7 +63,7 @@ def test_grouped_equals_the_rectangle_and_a_naive_loop(monkeypatch, tokens, kind
 def test_bucket_padding_changes_nothing(monkeypatch):
     ragged, padded = make(bias=True), make(bias=True)
     expected = run(ragged, 300), paged_gradients(ragged)
-    monkeypatch.setattr(grouped, "pads", lambda *_: True)
+    monkeypatch.setattr(per_expert, "pads", lambda *_: True)
     assert_within((run(padded, 300), paged_gradients(padded)), expected, 1e-6)
 
 
@@ -107,9 +107,9 @@ def test_nan_in_free_slots_and_scratch_reaches_nothing(monkeypatch, dispatch):
     naive = NaiveExperts(experts.state_dict())
     hidden, index, weights = random_routing(9, COUNT, TOP_K, WIDTH)
     index[::2, 1] = index[3] = -1  # rows that no expert writes
-    monkeypatch.setattr(grouped, "pads", lambda *_: True)
+    monkeypatch.setattr(per_expert, "pads", lambda *_: True)
     monkeypatch.setattr(torch, "empty", lambda *a, **k: (t := empty(*a, **k)).fill_(torch.nan * t.is_floating_point()))
-    experts.pager.planner.begin_training()
+    experts.pager.cache.planner.begin_training()
     poison_free_slots(experts.pager)
     found = []
     for module in (experts, naive):

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import pagemoe
-from pagemoe.experts.balance import RouterRecord, balance_loss
+from pagemoe.experts.balance import router_losses
+from pagemoe.experts.step import RouterRecord
 from pagemoe.pager.errors import PagemoeError
 from support import NaiveExperts, assert_same_bits, assert_within, paged_gradients, random_routing, snapshot
 
@@ -213,8 +214,10 @@ def test_the_router_learns_with_one_choice():
 def test_one_layers_imbalance_does_not_cancel_anothers():
     records = [RouterRecord(50.0 * torch.eye(4)[[e] * 8], torch.full((8, 1), e)) for e in range(4)]
     even = RouterRecord(50.0 * torch.eye(4), torch.arange(4)[:, None])
-    assert (balance_loss(records, None).item(), balance_loss([even], None).item()) == pytest.approx((4, 1))
-    assert balance_loss([even], torch.zeros(2, 2)) == 0
+    assert (router_losses(records, None).balance.item(), router_losses([even], None).balance.item()) == pytest.approx(
+        (4, 1)
+    )
+    assert router_losses([even], torch.zeros(2, 2)).balance == 0
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int16, torch.uint8])

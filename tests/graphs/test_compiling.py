@@ -30,7 +30,7 @@ class Listing(FakeGpu):
 
 def launches_of(folder, **options):
     model = build_on(gpu := Listing(), folder, **options)
-    with model.pager.in_use(), torch.no_grad():
+    with model.pager.cache.in_use(), torch.no_grad():
         segments = Segments(model, gpu)
         FullGraph(segments, DevicePageTable(model.pager, gpu, model.device, len(segments.addresses)), 1, guess=True)
     return gpu.variants

@@ -16,7 +16,7 @@ from pagemoe.serving.model_runner import ModelRunner, Segment
 from pagemoe.tools.report.trace import Trace
 from support import assert_same_bits, assert_within, load_stock, poison_free_slots
 
-pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("error:decoding falls back")]
+pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("error:.*decoding falls back")]
 TOLERANCE = 2e-5
 
 
@@ -71,12 +71,12 @@ def test_a_step_is_one_replay_whichever_way_its_streams_interleave(small):
     replays, before = gpu.replays, model.pager.stats()
     for position, gpu.order in enumerate(2 * ORDERS, 3):
         assert_within(decoded(model, ids[:, [position]], 1, cache)[0], expected[:, [position]], TOLERANCE)
-        assert model.pager.weights.lent
+        assert model.pager.cache.weights.lent
     after = model.pager.stats()
     assert (gpu.replays - replays, gpu.captures) == (6, 1)
     assert after.hits + after.misses - before.hits - before.misses == 6 * 3 * 2
     assert after.prefetched - before.prefetched >= after.prefetch_hits - before.prefetch_hits > 0
-    assert after.bytes_read == before.bytes_read == 3 * EXPERTS * model.pager.weights.slot_bytes
+    assert after.bytes_read == before.bytes_read == 3 * EXPERTS * model.pager.cache.weights.slot_bytes
     assert_pool_is_sound(model)
 
 
@@ -85,7 +85,7 @@ def test_prefill_and_decoding_share_the_slots_the_rates_and_the_cache(small, gpu
     model, twin, ids = build_on(gpu, small(), resident=7), pagemoe.build_paged(small(), "cpu", resident=7), tokens(11)
     model.graph_decoding.prepare(model)
     for layer in range(LAYERS):  # forget the made-up token of the check
-        model.pager.weights.table.set_rates(layer, 0 * model.pager.weights.table.rates(layer, EXPERTS))
+        model.pager.cache.weights.table.set_rates(layer, 0 * model.pager.cache.weights.table.rates(layer, EXPERTS))
     with module_passes(model, 2):
         early, cache = decoded(model, ids[:, :6], [3, 1, 1, 1])
         outgrown = weakref.ref(cache.layers[0].keys.untyped_storage())
@@ -94,7 +94,7 @@ def test_prefill_and_decoding_share_the_slots_the_rates_and_the_cache(small, gpu
     assert_within(torch.cat([early, late], 1), run(twin, ids, [3, 1, 1, 1, 4, 1])[0], TOLERANCE)
     for layer in range(LAYERS):
         assert model.pager.layers[layer].uses == twin.pager.layers[layer].uses
-        assert_within(*(m.pager.weights.table.rates(layer, EXPERTS) for m in (model, twin)), 1e-6)
+        assert_within(*(m.pager.cache.weights.table.rates(layer, EXPERTS) for m in (model, twin)), 1e-6)
     assert_pool_is_sound(model)
     cache.crop(-2)
     branch, other = copy.deepcopy(cache), torch.cat([ids[:, :9], tokens(1, seed=1)], 1)
@@ -149,7 +149,7 @@ def test_trained_experts_survive_their_eviction_by_the_device(small, gpu):
         each.load_state_dict(changed, strict=False)
     cache = decoded(model, tokens(3)[:, :2], 2)[1]
     model.load_state_dict(changed, strict=False)
-    assert model.pager.weights.table.dirty
+    assert model.pager.cache.weights.table.dirty
     with module_passes(model, 0):
         assert_within(decoded(model, tokens(3)[:, 2:], 1, cache)[0], whole(stock, tokens(3))[:, 2:], TOLERANCE)
     assert_same_bits({name: model.state_dict()[name] for name in changed}, changed)
@@ -159,9 +159,10 @@ def test_a_trace_sees_each_real_token_and_no_made_up_one(small, gpu):
     models = build_on(gpu, small(), resident=4), pagemoe.build_paged(small(), "cpu", resident=4)
     traces = [Trace(model.pager) for model in models]
     with module_passes(models[0], 1):
-        for model in models:
-            decoded(model, tokens(4), [3, 1])
-    assert traces[0].passes == traces[1].passes
+        for model, trace in zip(models, traces, strict=True):
+            with trace.watching():
+                decoded(model, tokens(4), [3, 1])
+    assert traces[0].passes and traces[0].passes == traces[1].passes
 
 
 @pytest.mark.cuda
@@ -196,5 +197,5 @@ def test_peak_device_memory_is_within_the_budget(tmp_path):
     model = pagemoe.build_paged(folder, "cuda", device_memory=budget, max_context=512)
     with module_passes(model, 1):
         model.generate(tokens(100).cuda(), min_new_tokens=300, max_new_tokens=300)
-    assert model.pager.stats().slots < model.pager.experts
+    assert model.pager.stats().slots < model.pager.cache.experts
     assert torch.cuda.max_memory_allocated() - before <= budget

@@ -12,7 +12,7 @@ from training_support import cli
 from pagemoe.decode.graphs import device
 from pagemoe.decode.graphs.segments import Layer
 from pagemoe.decode.paths import path_of
-from pagemoe.kernels import selfcheck
+from pagemoe.kernels import backends
 from pagemoe.kernels.triton import layer as cuda_layer
 from pagemoe.kernels.triton import paging as cuda_paging
 from pagemoe.pager.errors import PagemoeError
@@ -20,7 +20,7 @@ from pagemoe.pager.files import DataFile
 from pagemoe.serving.scheduler import Limits, Scheduler
 from support import assert_within, load_stock
 
-pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("error:decoding falls back")]
+pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("error:.*decoding falls back")]
 TOLERANCE = 2e-5
 
 
@@ -130,7 +130,7 @@ def test_triton_can_be_turned_off(small, monkeypatch):
     model = build_on(gpu := FakeGpu(), small())
     run(model, tokens(3), [2, 1])
     assert "PAGEMOE_TRITON" in path_of(model).words and not gpu.variants
-    assert not selfcheck.runs_triton.__wrapped__(torch.device("cuda", 0))
+    assert not backends.runs_triton.__wrapped__(torch.device("cuda", 0))
 
 
 def test_a_hook_a_new_weight_and_an_unusual_mask_are_all_honoured(small):

@@ -14,11 +14,11 @@ from support import assert_within, load_stock
 @pytest.mark.kernels
 def test_loading_goes_on_while_later_pieces_are_pinned_and_the_graph_reads_them_all(small, monkeypatch):
     model = build_on(gpu := FakeGpu(), small(), resident=3)
-    pool, pin, go = model.pager.weights, gpu.copy_engine.pin, threading.Event()
+    pool, pin, go = model.pager.cache.weights, gpu.copy_engine.pin, threading.Event()
     monkeypatch.setattr(pinning, "PIECE_BYTES", 5 * pool.slot_bytes + 1)
     monkeypatch.setattr(gpu.copy_engine, "pin", lambda piece: (gpu.pinned and go.wait(60), pin(piece)))
     try:
-        with model.pager.in_use(), pool.stream([(0, 1), (1, 4)]) as pages:
+        with model.pager.cache.in_use(), pool.stream([(0, 1), (1, 4)]) as pages:
             assert len(list(pages)) == 2 and len(gpu.pinned) == 1
     finally:
         go.set()

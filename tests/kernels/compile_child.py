@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from pagemoe.experts.executors import tiled_check
 from pagemoe.experts.maths import ExpertMaths
-from pagemoe.kernels import selfcheck
+from pagemoe.kernels import backends, selfcheck
 from pagemoe.kernels.rounding import Operand
 from pagemoe.quant.formats import BlockFp8, Int4, Int8, Mxfp4
 from pagemoe.training import fused
@@ -25,7 +25,7 @@ CPU, BF16 = torch.device("cpu"), torch.bfloat16
 SWIGLU = ExpertMaths(first="gate_up_proj", last="down_proj")
 LORA = replace(SWIGLU, lora_scale=2.0)
 OTHERS = [
-    *((maths, dtype, dtype, True) for maths in (SWIGLU, LORA) for dtype in selfcheck.DTYPES),
+    *((maths, dtype, dtype, True) for maths in (SWIGLU, LORA) for dtype in backends.DTYPES),
     (SWIGLU, BF16, torch.float32, False),
     (SWIGLU, torch.float32, BF16, False),
     (replace(SWIGLU, transposed=True, activation=F.gelu), BF16, BF16, True),
@@ -35,7 +35,7 @@ OTHERS = [
 
 def launches_of(maths, *rest):
     found = []
-    selfcheck.launch, selfcheck.assert_near = (
+    backends.launch, selfcheck.assert_near = (
         lambda *arguments, **options: found.append((arguments, options)),
         lambda *_, **__: 0,
     )
@@ -48,7 +48,7 @@ def update_launches(dtype, mirror):
         return Operand(torch.ones(shape, dtype=dtype), torch.float32, CPU, ())
 
     found, weight = [], operand()
-    selfcheck.launch = lambda *arguments, **options: found.append((arguments, options))
+    backends.launch = lambda *arguments, **options: found.append((arguments, options))
     weight.mirror, group = mirror and operand(dtype=mirror).rows, fused._CHECK_GROUP
     fused.adamw(weight, operand(), {"exp_avg": operand(), "exp_avg_sq": operand()}, 1, group | {"eps": 0.1})
     state = {"row_var": operand((32, 1), torch.float32), "col_var": operand((1, 256), torch.float32)}

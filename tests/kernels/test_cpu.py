@@ -94,7 +94,7 @@ def test_without_numba_torch_gives_the_same_products_after_one_warning(monkeypat
     monkeypatch.setitem(sys.modules, "numba", None)
     cpu_kernels.cache_clear()
     try:
-        with pytest.warns(UserWarning, match="CPU kernels are unavailable") as caught:
+        with pytest.warns(UserWarning, match="CPU kernels failed the check") as caught:
             for matrix in map(case, (*CASES, "float32")):
                 x = inputs(1, matrix.shape[1])
                 assert matrix.apply_to_few(x) is None

@@ -103,18 +103,18 @@ def test_each_layer_arrives_while_the_one_before_computes_and_only_once(deep, mo
     monkeypatch.setattr(plans, "_SMALL_POOL_BYTES", 0)
     model, _ = on_late_gpu(deep, resident=2 * EXPERTS)
     trainer, pager, seen = train(model, 0), model.pager, []
-    for bank in pager.layers.values():
+    for each in pager.layers.values():
 
-        def watched(*arguments, bank=bank, backward=bank.backward):
-            dirty, weights = pager.gradients.pool.table.dirty, pager.weights.counters
+        def watched(*arguments, each=each, backward=each.backward):
+            dirty, weights = pager.cache.gradients.pool.table.dirty, pager.cache.weights.counters
             seen.append(({layer for layer, _ in dirty}, weights.misses - weights.prefetch_hits))
             return backward(*arguments)
 
-        bank.backward = watched
+        each.backward = watched
     trainer.backward(trainer(**token_batch(length=40)).loss)
     # Only the first layer was ever waited for, and each layer's gradients left as soon as they were whole.
     assert seen == [(set(), len(pager.layers[0].last_routed))] * 6
-    used = [len(bank.last_routed) for bank in pager.layers.values()]
+    used = [len(each.last_routed) for each in pager.layers.values()]
     assert pager.stats().misses <= 2 * sum(used) - used[-1]  # the last layer is still there for its backward
 
 
@@ -128,11 +128,11 @@ def test_uploads_do_not_queue_behind_downloads(small):
         copy(target, source, after)
 
     gpu.copy, keys = blocked, [(layer, expert) for layer in range(2) for expert in range(3)]
-    with pager.in_use():
-        with pager.gradients.pool.stream(keys, write=True) as pages:
+    with pager.cache.in_use():
+        with pager.cache.gradients.pool.stream(keys, write=True) as pages:
             assert len(list(pages)) == 6
-        pager.gradients.pool.write_back(keys)
-        with pager.weights.stream(keys) as pages:
+        pager.cache.gradients.pool.write_back(keys)
+        with pager.cache.weights.stream(keys) as pages:
             assert len(list(pages)) == 6 and gpu.copies == ["up"] * 6
     uploaded.set()
     pager.close()
@@ -150,7 +150,7 @@ def test_offloaded_activations_leave_the_device_and_change_nothing(deep, count):
         trainer = train(model, 2, count, offload_activations=offload)
         results.append((snapshot(model), optimizer_state(trainer.optimizer)))
         alive.append(counts[0])
-        assert model.pager.planner.plan.together == count
+        assert model.pager.cache.planner.plan.together == count
         model.pager.close()
         assert not gpu.pinned
     assert_same_bits(*results)
@@ -158,7 +158,7 @@ def test_offloaded_activations_leave_the_device_and_change_nothing(deep, count):
 
 
 def test_the_plan_has_a_cublas_workspace_for_each_thread_that_takes_turns(small):
-    plan = train(on_late_gpu(small, resident=3)[0], 1, 3).model.pager.planner.plan
+    plan = train(on_late_gpu(small, resident=3)[0], 1, 3).model.pager.cache.planner.plan
     assert plan.together == 3
     assert next(row.device for row in plan.rows if row.label == "waiting micro-batches") > 2 * (32 << 20)
 
@@ -176,7 +176,7 @@ def test_an_offload_waits_for_the_kernel_that_writes_its_tensor(small):
     model, gpu = on_late_gpu(small)
     pager, hidden, go = train(model, 1, 1, offload_activations=True).model.pager, torch.zeros(7, 16), threading.Event()
     gpu._stream.submit(lambda: (go.wait(20), hidden.fill_(3)))
-    hooks = pager.offload.of(hidden)
+    hooks = pager.cache.offload.of(hidden)
     parked = hooks.pack_hook(hidden)
     threading.Timer(0.05, go.set).start()
     returned = hooks.unpack_hook(parked)

@@ -10,13 +10,15 @@ from gpu_support import DEVICE, KERNEL_MARKS, kernels_in_use
 from kernel_cases import CASES, case, exact_weights
 
 from pagemoe.distributed.all_to_all import Arrivals
+from pagemoe.experts.cache import ExpertCache
 from pagemoe.experts.executors import tiled_check
 from pagemoe.experts.maths import ExpertMaths
 from pagemoe.experts.pager import ExpertPager
 from pagemoe.experts.routing import DROPPED
-from pagemoe.kernels import selfcheck
+from pagemoe.experts.step import StepContext
+from pagemoe.kernels import backends, selfcheck
 from pagemoe.memory.needs import Budget
-from pagemoe.pager.disk_tier import Layer
+from pagemoe.pager.disk_tier import LayerPages
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout
 from pagemoe.pager.origins import ComputedPage
@@ -28,6 +30,8 @@ pytestmark = KERNEL_MARKS
 
 COUNT = 4
 SWIGLU = ExpertMaths(first="gate_up_proj", last="down_proj")
+
+STEP = StepContext()
 
 
 def interleaved_gate(h):
@@ -54,7 +58,7 @@ def launched(monkeypatch):
 
 
 class Experts:
-    """A bank, and the same experts as float64 leaves."""
+    """A layer of experts, and the same experts as float64 leaves."""
 
     def __init__(self, kind, dtype, resident=None):
         self.maths, biased, self.width, inner = maths, *_ = KINDS[kind]
@@ -62,10 +66,11 @@ class Experts:
         shapes = [(inner * (1 + (maths.first == "gate_up_proj")), self.width), (self.width, inner)]
         pages = [self._page(kind, shapes[-len(maths.projections) :], biased, e) for e in range(COUNT)]
         weights, adapters, self.exact = zip(*pages, strict=True)
-        self.pager = ExpertPager(Budget(resident=resident), DEVICE)
-        self.pager.trained = self.pager.adapters if maths.lora_scale else self.pager.weights
-        self.bank = self.pager.add(0, layer_of(weights), maths, "grouped", layer_of(adapters) if adapters[0] else None)
-        self.pager.planner.begin_training()
+        self.pager = ExpertPager(
+            ExpertCache(Budget(resident=resident), DEVICE, None, "lora" if maths.lora_scale else "all")
+        )
+        self.local = self.pager.add(0, layer_of(weights), maths, "grouped", layer_of(adapters) if adapters[0] else None)
+        self.pager.cache.planner.begin_training()
         poison_free_slots(self.pager)
 
     def normal(self, *shape):
@@ -101,7 +106,7 @@ class Experts:
 
     def run(self, *inputs):
         x, index, factors, dy = (tensor.to(DEVICE) for tensor in inputs)
-        found = self.bank.forward(x, index, factors), *self.bank.backward(x, index, factors, dy, True)
+        found = self.local.forward(STEP, x, index, factors), *self.local.backward(STEP, x, index, factors, dy, True)
         return [tensor.cpu() for tensor in found]
 
     def reference(self, x, index, factors, dy):
@@ -126,7 +131,7 @@ def layer_of(pages):
     def origin(expert):
         return ComputedPage(lambda tensors: [tensor.copy_(pages[expert][name]) for name, tensor in tensors.items()])
 
-    return Layer(PageLayout({name: Spec.of(tensor) for name, tensor in pages[0].items()}), len(pages), origin)
+    return LayerPages(PageLayout({name: Spec.of(tensor) for name, tensor in pages[0].items()}), len(pages), origin)
 
 
 def assert_near(found, expected, dtype):
@@ -155,7 +160,7 @@ def test_outputs_and_every_gradient_match_float64(launched, kind, dtype, tokens)
         for name, gradient in gradients.items():
             assert_near(gradient, experts.exact[expert][name].grad, dtype)
         square = sum(gradient.double().square().sum().cpu() for gradient in gradients.values())
-        assert_near(experts.pager.gradients.squares[0, expert], square, torch.float32)
+        assert_near(experts.pager.cache.gradients.squares[0, expert], square, torch.float32)
     assert set(launched) == {"project_kernel", "outer_kernel", "squares_kernel"}
 
 
@@ -167,7 +172,7 @@ def test_the_bits_do_not_depend_on_the_waves(launched, kind, dtype):
     for resident in (COUNT, 1):
         experts = Experts(kind, dtype, resident)
         found = [experts.run(*experts.inputs(9)) for _ in range(2)]
-        results.append((found, experts.gradients(), experts.pager.gradients.squares))
+        results.append((found, experts.gradients(), experts.pager.cache.gradients.squares))
         launches.append(len(launched) - sum(launches))
     assert_same_bits(*results)
     assert launches[1] == COUNT * launches[0]
@@ -175,7 +180,7 @@ def test_the_bits_do_not_depend_on_the_waves(launched, kind, dtype):
 
 def test_only_chosen_experts_get_gradients(launched):
     every, some = Experts("swiglu, biased", torch.float32), Experts("swiglu, biased", torch.float32)
-    some.bank.chosen = frozenset({1, 3})
+    some.pager.cache.train_only(0, {1, 3})
     assert_same_bits(some.run(*some.inputs(6)), every.run(*every.inputs(6)))
     assert_same_bits(some.gradients(), [found if e % 2 else None for e, found in enumerate(every.gradients())])
 
@@ -186,8 +191,11 @@ def test_assignments_that_came_from_other_ranks_share_their_tokens(launched):
     index, (tokens, choices) = index.clamp(min=0), torch.ones(6, 2).nonzero().T
     arrivals = Arrivals(index[tokens, choices].to(DEVICE), tokens.to(DEVICE), 6, COUNT)
     given = [tensor.to(DEVICE) for tensor in (x, factors.view(-1, 1), dy)]
-    rows = experts.bank._forward(arrivals, *given[:2]).cpu()
-    found = (rows.view(6, 2, -1) * factors[..., None]).sum(1), *experts.bank._backward(arrivals, *given, False)
+    rows = experts.local.run_forward(STEP, arrivals, *given[:2], []).cpu()
+    found = (
+        (rows.view(6, 2, -1) * factors[..., None]).sum(1),
+        *experts.local.run_backward(STEP, arrivals, *given, False),
+    )
     for tensor, expected in zip(found, experts.reference(x, index, factors, dy), strict=True):
         assert_near(tensor.view(expected.shape), expected, torch.float32)
     assert launched
@@ -198,7 +206,7 @@ def test_calls_that_a_server_batches_have_the_bits_of_calls_alone(launched):
     tensors = dict(zip(("hidden", "index", "weights", "dy"), experts.inputs(5), strict=True))
     forward = {name: tensor for name, tensor in tensors.items() if name != "dy"}
     calls = [
-        SimpleNamespace(bank=experts.bank, method=method, tensors=given, ahead=[])
+        SimpleNamespace(layer=experts.local, method=method, tensors=given, ahead=[])
         for method, given in ((FORWARD, forward), (BACKWARD, tensors))
     ]
     assert_same_bits(run_batch(calls), [run_batch([call])[0] for call in calls])
@@ -251,10 +259,10 @@ def test_a_kernel_that_fails_its_check_is_replaced_by_torch(monkeypatch, broken)
 
     monkeypatch.setattr(tiled_check, "checked", tiled_check.cache(tiled_check.checked.__wrapped__))
     with kernels_in_use(), monkeypatch.context() as patch:
-        working, experts = selfcheck.launch, Experts("swiglu", torch.float16)
-        patch.setattr(selfcheck, "launch", launch)
+        working, experts = backends.launch, Experts("swiglu", torch.float16)
+        patch.setattr(backends, "launch", launch)
         inputs = experts.inputs(6)
-        with pytest.warns(UserWarning, match="grouped kernels failed the check .*(shared memory|an error of)"):
+        with pytest.warns(UserWarning, match="grouped kernels failed the check.*(shared memory|an error of)"):
             found = experts.run(*inputs)
     for tensor, expected in zip(found, experts.reference(*inputs), strict=True):
         assert_near(tensor, expected, torch.float16)

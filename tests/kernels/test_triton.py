@@ -12,7 +12,7 @@ import torch
 from kernel_cases import CASES, assert_product, case, exact_weights
 from safetensors.torch import load_file, save_file
 
-from pagemoe.kernels.matrix import checked_cuda_kernel
+from pagemoe.kernels.matrix import cuda_kernel_passes
 
 pytestmark = [pytest.mark.kernels, pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")]
 
@@ -60,5 +60,5 @@ def test_every_format_compiles_for_a_gpu_without_fp8_or_bf16(tmp_path):
 def test_a_kernel_that_gives_wrong_answers_is_not_used(monkeypatch):
     wrong = SimpleNamespace(multiply=lambda matrix, x: 1.001 * x @ exact_weights(matrix).float().T)
     monkeypatch.setitem(sys.modules, "pagemoe.kernels.triton.products", wrong)
-    with pytest.warns(UserWarning, match="int4 kernel failed its check"):
-        assert checked_cuda_kernel.__wrapped__(CASES["int4"], torch.device("cpu")) is None
+    with pytest.warns(UserWarning, match="int4 kernel failed the check"):
+        assert not cuda_kernel_passes.__wrapped__(CASES["int4"], torch.device("cpu"))

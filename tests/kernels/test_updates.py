@@ -8,7 +8,7 @@ from gpu_support import DEVICE, KERNEL_MARKS, kernels_in_use
 from torch import nn
 
 import pagemoe
-from pagemoe.kernels import selfcheck
+from pagemoe.kernels import backends
 from pagemoe.kernels.rounding import Operand
 from pagemoe.pager.header import Spec
 from pagemoe.pager.spill_file import SpillFile
@@ -103,6 +103,6 @@ def test_operands_on_disk_give_the_same_bits(launched, name, tmp_path, monkeypat
 def test_a_kernel_that_fails_its_check_is_replaced_by_torch(launched, name, monkeypatch):
     monkeypatch.setattr(fused, "checked", functools.cache(fused.checked.__wrapped__))
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match=f"fused {name} kernel failed the check"):
-        patch.setattr(selfcheck, "launch", lambda *arguments, **options: None)
+        patch.setattr(backends, "launch", lambda *arguments, **options: None)
         weight, _, exact, _ = stepped(name, torch.float32)
     assert_within(weight.double(), exact, 1e-6)

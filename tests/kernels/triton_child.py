@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from pagemoe.kernels.matrix import Matrix, checked_cuda_kernel
+from pagemoe.kernels.matrix import Matrix, cuda_kernel_passes
 from pagemoe.kernels.triton import products as cuda
 from pagemoe.quant import codes
 from pagemoe.quant.formats import format_named
@@ -28,7 +28,8 @@ def multiply(folder):
     for path in list(folder.iterdir()):
         given = load_file(path, device=str(device))
         format = format_named(path.name.partition("-")[0], tuple(given["block"].tolist()))
-        y = checked_cuda_kernel(format, device)(Matrix(given["data"], given["scales"], format), given["x"])
+        assert cuda_kernel_passes(format, device)
+        y = cuda.multiply(Matrix(given["data"], given["scales"], format), given["x"])
         save_file({"y": y.cpu()}, folder / f"{path.name}.out")
 
 

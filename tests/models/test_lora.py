@@ -19,13 +19,13 @@ def test_attention_and_every_routed_experts_adapters_train_and_nothing_else(requ
     before, trainer = snapshot(model), train(model, 0, weight_decay=0.0)
     for _ in range(2):
         trainer.train_step([token_batch(rows=4, length=32)])
-    assert all(uses > 1 for bank in model.pager.layers.values() for uses in bank.uses)
+    assert all(uses > 1 for layer in model.pager.layers.values() for uses in layer.uses)
     adapters = [name for name in before if "lora" in name]
     assert len(adapters) == 2 * (4 + 2) * 2  # layers, projections of attention and of experts, A and B
     for name, tensor in snapshot(model).items():
         changed = tensor != before[name]
         assert changed.flatten(1).any(1).all() if name in adapters else not changed.any(), name
-    assert model.pager.weights.counters.bytes_written == 0 and folder_bytes(folder) == files
+    assert model.pager.cache.weights.counters.bytes_written == 0 and folder_bytes(folder) == files
 
 
 def test_adapters_follow_their_experts_whatever_slots_they_are_in(tiny):

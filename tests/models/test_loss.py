@@ -5,10 +5,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pagemoe
-from pagemoe.experts.layer import ExpertLayer, in_backward
+from pagemoe.experts.layer import ExpertLayer
 from pagemoe.kernels import precision
 from pagemoe.models import loss
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.torch_internals import in_backward
 from support import (
     EXPERTS,
     TOP_K,
@@ -106,12 +107,14 @@ def test_logits_read_after_a_step_are_refused(tiny):
 
 def test_recompute_counts_nothing_twice_and_stops_short_of_the_experts(tiny, monkeypatch):
     paged, forward, experts, attention = build(tiny), ExpertLayer.forward, [], []
-    monkeypatch.setattr(ExpertLayer, "forward", lambda bank, *args: experts.append(bank.layer) or forward(bank, *args))
+    monkeypatch.setattr(
+        ExpertLayer, "forward", lambda layer, *args: experts.append(layer.index) or forward(layer, *args)
+    )
     paged.model.layers[0].self_attn.register_forward_hook(lambda *_: attention.append(in_backward()))
     output = paged(**token_batch(), output_router_logits=True)
     output.loss.backward()
     assert (attention, experts, len(output.router_logits)) == ([False, True], [0, 1], 2)
-    assert [sum(bank.uses) for bank in paged.pager.layers.values()] == [18 * TOP_K] * 2
+    assert [sum(layer.uses) for layer in paged.pager.layers.values()] == [18 * TOP_K] * 2
 
 
 def test_a_tie_that_recompute_would_break_the_other_way_keeps_its_first_routing(tiny):

@@ -31,7 +31,7 @@ PAGE_BYTES = 3 * 19 * 32 * 4  # of one expert in `tiny`
 def results(folder, resident, *, prefetch=True, device="cpu", **options):
     """Decoding, then three accumulated passes, after a history that differs with `resident`."""
     model = pagemoe.build_paged(folder, device, resident=resident, **options)
-    model.pager.prefetch = prefetch
+    model.pager.cache.prefetch = prefetch
     poison_free_slots(model.pager)
     with torch.no_grad():
         model(token_batch(resident, 1, resident)["input_ids"].to(device))
@@ -86,7 +86,7 @@ def test_every_gradient_matches_stock_on_later_passes_too(tiny, device):
 @pytest.mark.parametrize("prefetch", [False, True])
 def test_a_long_prompt_reads_each_expert_once(tiny, resident, prefetch):
     model = pagemoe.build_paged(tiny, "cpu", resident=resident)
-    model.pager.prefetch = prefetch
+    model.pager.cache.prefetch = prefetch
     with torch.no_grad():
         model(token_batch(length=200)["input_ids"])
     stats = model.pager.stats()
@@ -99,9 +99,9 @@ def test_slots_are_allocated_once_and_match_the_plan(tiny):
     allocations = set()
     for seed in range(3):
         model(**token_batch(seed)).loss.backward()
-        pools = model.pager.pools.values()
+        pools = model.pager.cache.pools.values()
         allocations |= {slot.buffer.untyped_storage() for pool in pools for slot in pool.slots}
-    rows = {row.label: row.device for row in model.pager.planner.plan.rows}
+    rows = {row.label: row.device for row in model.pager.cache.planner.plan.rows}
     assert sum(storage.nbytes() for storage in allocations) == rows["experts"] + rows["expert gradients"]
     assert rows["experts"] == rows["expert gradients"] == 3 * 2 * BLOCK
     assert rows["trunk"] == sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
@@ -115,7 +115,7 @@ def test_autograd_never_saves_a_slot(tiny, checkpointing):
         model.gradient_checkpointing_disable()
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         model(**token_batch())
-    slots = model.pager.weights.slots[0].buffer.untyped_storage().data_ptr()
+    slots = model.pager.cache.weights.slots[0].buffer.untyped_storage().data_ptr()
     assert saved
     assert not [t for t in saved if t.untyped_storage().data_ptr() == slots or {19, 38} & set(t.shape)]
 
@@ -125,7 +125,7 @@ def test_large_unaligned_experts_are_read_straight_into_slots(tmp_path, fused):
     folder = save_stock(tmp_path, fused=fused, moe_intermediate_size=2049, num_hidden_layers=1)
     paged, ids = pagemoe.build_paged(folder, "cpu", resident=3), token_batch()["input_ids"]
     stock = load_stock(folder)
-    assert any(offset % 256 for offset in paged.pager.weights.layers[0].layout.offsets.values())
+    assert any(offset % 256 for offset in paged.pager.cache.weights.layers[0].layout.offsets.values())
     assert_same_bits(paged.state_dict(), stock.state_dict())
     assert_within(paged(ids).logits, stock(ids).logits, 1e-5)
 
@@ -169,3 +169,16 @@ def test_granite_answers_with_a_quarter_of_its_experts_resident(granite):
     answer = model.generate(**prompt.to(model.device), max_new_tokens=12, do_sample=False)
     assert "Paris" in tokenizer.decode(answer[0])
     assert model.pager.stats().peak_resident == 192
+
+
+@pytest.mark.parametrize("max_context", [8, None])
+def test_the_context_is_counted_from_the_cache_without_position_ids(tiny, max_context):
+    model, token = pagemoe.build_paged(tiny, "cpu", max_context=max_context), torch.tensor([[1]])
+    with torch.no_grad():
+        cache = model(torch.ones(1, 8 if max_context else 256, dtype=torch.long), use_cache=True).past_key_values
+        if max_context:
+            with pytest.raises(ValueError, match="reached 9 tokens, but max_context is 8"):
+                model(token, past_key_values=cache)
+        else:
+            model(token, past_key_values=cache)
+            assert model.pager.cache.planner.workload.context > 256

@@ -10,7 +10,7 @@ import torch
 from fake_link import FakeCopyEngine
 
 from pagemoe.pager.copy_engine import CudaCopyEngine
-from pagemoe.pager.disk_tier import Layer
+from pagemoe.pager.disk_tier import LayerPages
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.files import DataFile
 from pagemoe.pager.header import Spec
@@ -76,7 +76,7 @@ def filled(value, broken=()):
 
 
 def original(key):
-    """Layer 2 has no origin: its pages exist only once written."""
+    """LayerPages 2 has no origin: its pages exist only once written."""
     return None if key[0] == 2 else 10 * key[0] + key[1]
 
 
@@ -90,7 +90,7 @@ def make_pool(tmp_path):
         for layer in range(3):
             layout = PageLayout({"a": Spec((3, 7), torch.float32), "b": Spec((900 * layer + 1,), torch.float32)})
             origin = None if layer == 2 else lambda expert, layer=layer: filled(original((layer, expert)), broken)
-            pool.define(layer, Layer(layout, COUNT, origin))
+            pool.define(layer, LayerPages(layout, COUNT, origin))
         made.append((pool, workers))
         return pool
 

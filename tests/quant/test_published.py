@@ -36,7 +36,7 @@ def assert_matches_transformers(folder):
 def test_logits_match_and_experts_stay_quantised_in_their_slots(models, name, bits):
     before = folder_bytes(models(name))
     model = assert_matches_transformers(models(name))
-    assert model.pager.weights.slot_bytes == pytest.approx(3 * 256 * 384 * bits / 8, rel=0.08)
+    assert model.pager.cache.weights.slot_bytes == pytest.approx(3 * 256 * 384 * bits / 8, rel=0.08)
     assert folder_bytes(models(name)) == before
 
 
@@ -71,7 +71,7 @@ def test_fp8_experts_may_be_fused_in_one_tensor(models, tmp_path):
 def test_packing_keeps_the_format_or_requantises(models, tmp_path, name, dense):
     source = pagemoe.build_paged(models(name), "cpu")
     same = pagemoe.build_paged(packed(models(name), tmp_path / "same"), "cpu")
-    assert same.pager.weights.slot_bytes <= source.pager.weights.slot_bytes
+    assert same.pager.cache.weights.slot_bytes <= source.pager.cache.weights.slot_bytes
     assert_within(prefill_and_decode(same), prefill_and_decode(source), 1e-5)
     requantised = dequantised_stock(packed(models(name), tmp_path / "int8", "--quant", "int8"), models(dense))
     for found, expected in zip(requantised.parameters(), load_dequantised(models(name)).parameters(), strict=True):

@@ -76,7 +76,7 @@ def test_int4_takes_transposed_experts_with_biases(models, tmp_path):
 @pytest.mark.parametrize(("name", "bits"), [("packed", 32), ("int8", 8), ("int4", 5)])
 def test_each_expert_is_one_aligned_read(models, name, bits):
     model, places = pagemoe.build_paged(models(name), "cpu", resident=2), spans(models(name) / LAYER_1)
-    bank, expected = model.pager.layers[1], []
+    layer, expected = model.pager.layers[1], []
     for expert in range(EXPERTS):
         own = [span for key, span in places.items() if f".experts.{expert}." in key]
         start, stop = min(own)[0], max(own)[1]
@@ -86,8 +86,8 @@ def test_each_expert_is_one_aligned_read(models, name, bits):
     reads = []
     with (
         before_each_call(["preadv"], lambda _, __, call: reads.append((call[2], [len(part) for part in call[1]]))),
-        model.pager.in_use(),
-        bank.stream(range(EXPERTS)) as pages,
+        model.pager.cache.in_use(),
+        layer.every_page() as pages,
     ):
         assert len(list(pages)) == EXPERTS
     assert sorted(reads) == expected
@@ -243,6 +243,6 @@ def test_an_int8_trunk_is_smaller_and_keeps_a_tied_head_once(tmp_path):
     model, dense = (pagemoe.build_paged(folder, "cpu") for folder in (store, source))
     assert_within(prefill_and_decode(model), prefill_and_decode(dequantised_stock(store, source)), 1e-5)
     held = sum({t.data_ptr(): t.nbytes for t in (*model.parameters(), *model.buffers())}.values())
-    assert held == pytest.approx(model.pager.planner.trunk.nbytes, rel=0.03)
-    assert held < 0.28 * dense.pager.planner.trunk.nbytes
+    assert held == pytest.approx(model.pager.cache.planner.trunk.nbytes, rel=0.03)
+    assert held < 0.28 * dense.pager.cache.planner.trunk.nbytes
     assert "lm_head.weight" not in store_tensors(store)

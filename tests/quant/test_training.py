@@ -61,7 +61,7 @@ def test_lora_gradients_match_a_resident_dequantised_model_at_each_step(models, 
         optimizer.step()
         optimizer.zero_grad()
     assert all(tensor.grad.abs().max() > 1e-3 for tensor in adapters.values())
-    assert not model.pager.weights.versions
+    assert not model.pager.cache.weights.versions
 
 
 @pytest.mark.parametrize("name", FORMS)

@@ -64,7 +64,7 @@ def test_concurrent_calls_share_one_read_of_each_expert_and_keep_their_bits(requ
         requests.decode({"layer": 0}, hidden, index),
     ]
     with serving(request.getfixturevalue(model), resident=1) as bench:
-        bench.pager.weights.evict_all()
+        bench.pager.cache.weights.evict_all()
         before, together = bench.pager.stats().misses, bench.run(*work)
         assert (bench.server.calls, bench.server.batches) == (7, 1)
         assert bench.pager.stats().misses - before == 8
@@ -118,5 +118,5 @@ def test_a_server_outlives_a_failed_read(tiny, tmp_path, caplog):
 
 def test_a_server_plans_and_loads_only_its_own_layers(wide):
     with serving(wide, layers=range(1, 3)) as bench:
-        assert sorted(bench.pager.weights.table.slot_of) == [(layer, e) for layer in (1, 2) for e in range(8)]
+        assert sorted(bench.pager.cache.weights.table.slot_of) == [(layer, e) for layer in (1, 2) for e in range(8)]
         assert bench.pager.stats().slots == 16

@@ -37,7 +37,7 @@ def generated(model, at_step=lambda step: None):
 
 
 def resident_layers(model):
-    return {layer for layer, _ in model.pager.weights.table.slot_of}
+    return {layer for layer, _ in model.pager.cache.weights.table.slot_of}
 
 
 def changed_copy(folder, to, key="model.layers.1.mlp.experts.5.down_proj.weight"):
@@ -52,7 +52,7 @@ def changed_copy(folder, to, key="model.layers.1.mlp.experts.5.down_proj.weight"
 def test_a_model_split_over_two_servers_generates_the_same_also_when_one_is_killed(wide, wide_server, monkeypatch):
     expected, fused, decode = generated(build(wide, None)), [], RemoteExpertLayer.decode
     monkeypatch.setattr(
-        RemoteExpertLayer, "decode", lambda bank, *rest: fused.append(bank.layer) or decode(bank, *rest)
+        RemoteExpertLayer, "decode", lambda layer, *rest: fused.append(layer.index) or decode(layer, *rest)
     )
     with Server(wide, "--layers", 2) as second:
         model = build(wide, None, remote=[wide_server.address, second.address])
@@ -112,7 +112,7 @@ def test_a_slow_server_is_waited_for_once(tiny, fragile, monkeypatch, caplog):
 
 def test_falling_back_stays_within_the_budget(tiny, fragile):
     options = {"resident": "100%", "max_context": 32, "remote": [fragile.address]}
-    budget = build(tiny, None, **options).pager.planner.plan.total("device")
+    budget = build(tiny, None, **options).pager.cache.planner.plan.total("device")
     model = build(tiny, None, device_memory=budget, **options)
     fragile.kill()
     assert_same_bits(logits_of(model), logits_of(build(tiny, None)))
@@ -131,7 +131,7 @@ def test_with_no_server_and_no_disk_the_error_names_both(tiny, steady, fragile, 
 
     with pytest.raises(PagemoeError, match=f"cannot use the expert server at {fragile.address}: UNAVAILABLE: Failed"):
         build(tiny, remote=[fragile.address])
-    assert build(tiny, remote=[fragile.address, steady.address]).pager.elsewhere == {0, 1}
+    assert build(tiny, remote=[fragile.address, steady.address]).pager.cache.elsewhere == {0, 1}
     assert f"starting without the expert server at {fragile.address}" in caplog.text
 
 
@@ -175,7 +175,7 @@ def test_experts_that_change_after_the_check_are_refused(tiny, steady):
 def test_a_fingerprint_is_remembered_until_its_file_changes(tiny, steady, tmp_path, monkeypatch):
     folder, read, whole = shutil.copytree(tiny, tmp_path / "model"), [], fingerprint.fingerprint
     monkeypatch.setattr(fingerprint, "_WORTH_KEEPING_BYTES", 0)
-    monkeypatch.setattr(fingerprint, "fingerprint", lambda bank: read.append(bank.layer) or whole(bank))
+    monkeypatch.setattr(fingerprint, "fingerprint", lambda layer: read.append(layer.index) or whole(layer))
     for _ in range(2):
         build(folder, remote=[steady.address])
     assert read == [0, 1]
@@ -196,7 +196,7 @@ def test_more_tokens_than_a_server_takes_go_in_pieces(tiny, steady):
 def test_no_server_is_blamed_for_an_input_that_is_not_finite(tiny, steady, caplog):
     model = build(tiny, None, remote=[steady.address])
     assert model(inputs_embeds=torch.full((1, 3, 32), torch.nan)).logits.isnan().all()
-    assert model.pager.elsewhere == {0, 1} and not caplog.messages
+    assert model.pager.cache.elsewhere == {0, 1} and not caplog.messages
 
 
 @pytest.mark.parametrize("method", ["all", "lora"])
@@ -205,7 +205,7 @@ def test_training_through_a_server_equals_training_with_its_experts_frozen(tiny,
     experts_in(reference)[1].requires_grad_(False)
     before, trainers = snapshot(model), [train(each, 2) for each in (reference, model)]
     assert_same_bits(snapshot(model), snapshot(reference))
-    assert model.pager.planner.plan.pools["gradients"].count == 8
+    assert model.pager.cache.planner.plan.pools["gradients"].count == 8
     assert caplog.messages == ["warning: served experts do not train: those of 1 of the 2 layers"]
     fragile.kill()
     for trainer in trainers:

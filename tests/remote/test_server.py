@@ -96,7 +96,7 @@ def test_only_the_token_is_admitted_and_a_signal_stops_the_server(tiny, steady, 
             build(tiny, remote=[steady.address, server.address])
         torch.testing.assert_close(RemoteExpert("0.2", server.address, token=SECRET)(HIDDEN), local("0.2", HIDDEN))
         monkeypatch.setenv("PAGEMOE_REMOTE_TOKEN", SECRET)
-        assert build(tiny, remote=[server.address]).pager.elsewhere == {0, 1}
+        assert build(tiny, remote=[server.address]).pager.cache.elsewhere == {0, 1}
         server.process.terminate()
         server.process.join(60)
         assert server.process.exitcode == 0 and "Stopped after 1 calls" in server.log and SECRET not in server.log

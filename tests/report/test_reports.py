@@ -129,9 +129,10 @@ def test_charts_put_values_where_their_axes_say():
 
 def traced(tiny, resident):
     model = build(tiny, resident=resident)
-    model.pager.prefetch = False
+    model.pager.cache.prefetch = False
     trace = Trace(model.pager)
-    return model, trace, model.generate(torch.tensor([[5, 9, 200]]), min_new_tokens=30, max_new_tokens=30)
+    with trace.watching():
+        return model, trace, model.generate(torch.tensor([[5, 9, 200]]), min_new_tokens=30, max_new_tokens=30)
 
 
 @pytest.mark.parametrize("slots", [1, 3, 6, 11, 16])

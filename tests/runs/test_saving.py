@@ -123,7 +123,7 @@ def test_a_failed_save_keeps_the_last_one_and_does_not_break_the_next(tmp_path):
 
 def test_a_fresh_process_gives_the_logits_of_dirty_and_evicted_experts(tiny_bf16, tmp_path):
     trainer = train(build(tiny_bf16, resident=5))
-    assert 0 < len(trainer.model.pager.weights.table.dirty) < len(trainer.model.pager.weights.versions)
+    assert 0 < len(trainer.model.pager.cache.weights.table.dirty) < len(trainer.model.pager.cache.weights.versions)
     trainer.save(tmp_path / "run")
     assert in_child(write_logits, tmp_path / "run", tmp_path / "logits.pt") == 0
     assert_same_bits(torch.load(tmp_path / "logits.pt"), logits_of(trainer.model))
@@ -189,10 +189,10 @@ def test_experts_top_never_writes_the_other_experts(tiny, tmp_path):
 
 def test_experts_top_spills_no_other_expert(tiny):
     model = build(tiny, resident=1)
-    for bank in model.pager.layers.values():
-        bank.chosen = frozenset({0, 1, 2, 3})
+    for layer in model.pager.layers.values():
+        model.pager.cache.train_only(layer.index, {0, 1, 2, 3})
     train(model)
-    for pool in (model.pager.weights, model.pager.state, model.pager.gradients.pool):
+    for pool in (model.pager.cache.weights, model.pager.cache.state, model.pager.cache.gradients.pool):
         assert pool.store._places and all(expert < 4 for _, expert in pool.store._places)
 
 

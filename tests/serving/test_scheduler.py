@@ -115,7 +115,7 @@ def cache_bytes(service):
 
 def test_a_full_cache_makes_sequences_wait_or_step_back_and_stays_in_the_plan(tiny, open_service):
     service = open_service(tiny, max_context=48, cache_tokens=64)
-    planner = service.model.pager.planner
+    planner = service.model.pager.cache.planner
     plan, per_token = planner.plan, planner.trunk.cache_per_token
     sequences, peak = [submit(service, random_prompt(10, seed), 30, logit_bias={256: -100}) for seed in range(6)], 0
     while service.scheduler.sequences:
@@ -132,7 +132,10 @@ def test_a_recurrent_state_counts_against_the_cache(tmp_path, open_service):
     service = open_service(save_stock(tmp_path, "qwen3_next"))
     sequence = submit(service, [1, 2, 3], 4)
     service.scheduler.step()
-    state, per_token = internals.recurrent_bytes(sequence.cache), service.model.pager.planner.trunk.cache_per_token
+    state, per_token = (
+        internals.recurrent_bytes(sequence.cache),
+        service.model.pager.cache.planner.trunk.cache_per_token,
+    )
     assert (
         state > 4 * per_token and service.scheduler.cache_tokens * per_token >= 2 * state
     )  # the sequence, and its prompt

@@ -5,7 +5,7 @@ import torch
 from training_support import LORA, optimizer_state
 
 import pagemoe
-from pagemoe.kernels import selfcheck
+from pagemoe.kernels import backends
 from pagemoe.memory.plan import MemoryPlanner
 from pagemoe.pager.copy_engine import CudaCopyEngine
 from pagemoe.pager.slots import allocate_slots
@@ -90,7 +90,7 @@ def test_every_tier_gives_the_bits_of_a_resident_model(wide, monkeypatch, method
 def test_delayed_streams_change_nothing(wide, monkeypatch, late, settings):
     expected, launch, copy = (
         outcome(trained(wide, **settings | {"offload_activations": False})),
-        selfcheck.launch,
+        backends.launch,
         CudaCopyEngine.copy,
     )
 
@@ -104,7 +104,7 @@ def test_delayed_streams_change_nothing(wide, monkeypatch, late, settings):
         copy(copy_engine, target, source, after)
 
     monkeypatch.setattr(
-        *((selfcheck, "launch", late_launch) if late == "compute" else (CudaCopyEngine, "copy", late_copy))
+        *((backends, "launch", late_launch) if late == "compute" else (CudaCopyEngine, "copy", late_copy))
     )
     for resident in (3, EXPERTS + 1):
         assert_same_bits(outcome(trained(wide, options={"resident": resident}, **settings)), expected)
@@ -117,7 +117,7 @@ def test_peak_device_memory_is_within_the_budget(tmp_path, offload):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     trainer = trained(folder, length=256, options={"device_memory": budget}, offload_activations=offload)
-    assert not trainer.model.pager.holds_everything and trainer.model.pager.planner.plan.together == 3
+    assert not trainer.model.pager.cache.holds_everything and trainer.model.pager.cache.planner.plan.together == 3
     assert torch.cuda.max_memory_allocated() - before <= budget
 
 

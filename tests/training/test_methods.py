@@ -43,7 +43,7 @@ def reference_for(folder, paged, method):
     for name, parameter in reference.named_parameters():
         stack = STACK.fullmatch(name)
         if method == "experts-top":
-            parameter.requires_grad_(not stack or int(stack[3]) in paged.pager.layers[int(stack[1])].chosen)
+            parameter.requires_grad_(not stack or int(stack[3]) in paged.pager.cache.chosen[int(stack[1])])
         elif method != "all":
             parameter.requires_grad_("lora" in name if method == "lora" else bool(stack) or ".mlp.gate." in name)
     return reference
@@ -150,7 +150,7 @@ def test_the_most_used_experts_are_chosen_and_padding_has_no_vote(tiny):
     routers = load_stock(tiny)(ids, attention_mask=mask, output_router_logits=True).router_logits
     for module, logits in zip(experts_in(model), routers, strict=True):
         counts = logits[mask.flatten().bool()].topk(TOP_K).indices.flatten().bincount(minlength=8).tolist()
-        assert module.bank.chosen == set(sorted(range(8), key=lambda expert: -counts[expert])[:2])
+        assert module.pager.cache.chosen[module.layer] == set(sorted(range(8), key=lambda expert: -counts[expert])[:2])
 
 
 def test_the_trunk_has_its_own_learning_rate(tiny):
@@ -183,7 +183,7 @@ def test_stepping_in_backward_clips_each_expert_and_the_trunk_alone(tiny, optimi
         expected.step()
         assert result.grad_norm == pytest.approx(float(norms.norm()), rel=1e-5)
     assert_within(snapshot(model), resident_state(reference), 1e-5)
-    assert model.pager.pools["gradients"].counters.bytes_written == 0
-    assert model.pager.state.counters.bytes_written > 0
+    assert model.pager.cache.pools["gradients"].counters.bytes_written == 0
+    assert model.pager.cache.state.counters.bytes_written > 0
     other = train(model_for(tiny, method, "100%"), 3, 1, optimizer=optimizer, max_grad_norm=CLIP, step_in_backward=True)
     assert_same_bits(snapshot(other.model), snapshot(model))

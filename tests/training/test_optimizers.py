@@ -98,7 +98,7 @@ def test_a_thousand_small_updates_to_evicted_bf16_weights_add_up():
     experts(ones, torch.tensor([[0, 1]]), ones[:, :2]).sum().neg().backward()
     for _ in range(1000):
         optimizer.step()
-    assert experts.pager.weights.counters.bytes_written >= 1000 * 16 * 16 * 2
+    assert experts.pager.cache.weights.counters.bytes_written >= 1000 * 16 * 16 * 2
     moved = experts.state_dict()["proj"].float() - 1
     assert moved.mean((1, 2)).tolist() == pytest.approx([0.1, 0.1], abs=0.01)
 
@@ -199,7 +199,7 @@ def test_a_step_that_was_cut_short_cannot_be_saved(tiny, tmp_path, monkeypatch, 
 
 def smallest_device_budget(folder, settings):
     """Room for the trunk, a micro-batch and one slot in each pool."""
-    plan = train(build(folder), 1, **settings).model.pager.planner.plan
+    plan = train(build(folder), 1, **settings).model.pager.cache.planner.plan
     fixed = sum(row.device for row in plan.rows if row.label in ("trunk", "activations"))
     return fixed + sum(pool.nbytes for pool in plan.pools.values())
 
@@ -216,7 +216,7 @@ def test_a_small_device_spills_the_trunks_gradients_and_state_with_the_same_bits
         train(build(folder, device_memory=budget, max_context=8), 2, **settings),
         train(build(folder), 3, **settings),
     )
-    plan = small.model.pager.planner.plan
+    plan = small.model.pager.cache.planner.plan
     assert plan.spill_trunk_gradients and plan.spill_trunk_state
     assert not any(torch.is_tensor(value) for state in small.optimizer.state.values() for value in state.values())
     small.save(tmp_path / "run")
@@ -228,7 +228,7 @@ def test_a_small_device_spills_the_trunks_gradients_and_state_with_the_same_bits
         assert_same_bits(snapshot(trainer.model), snapshot(large.model))
         assert_same_bits(optimizer_state(trainer.optimizer), optimizer_state(large.optimizer))
     small.backward(small(**micro_batches(3)[0]).loss)
-    assert all(parameter.grad is None for parameter in small.optimizer.trunk.values())
+    assert all(parameter.grad is None for parameter in small.optimizer.trunk().values())
 
 
 @pytest.mark.parametrize("method", ["all", "experts", "lora"])

@@ -56,7 +56,7 @@ def test_gradients_have_the_bits_of_one_after_another(tmp_path, monkeypatch, fam
     unlabelled = token_batch(1) | {"labels": torch.full((2, 9), -100)}
     batches = [token_batch(2, 1, 5), unlabelled, *micro_batches(3), unlabelled]
     found = gradients_of_step(together, batches, monkeypatch)
-    assert together.model.pager.planner.plan.together == len(batches)
+    assert together.model.pager.cache.planner.plan.together == len(batches)
     one_after_another(apart, batches)
     loss = apart._pending.loss / apart._pending.divisor
     assert_same_bits(found, paged_gradients(apart.model) | {"loss": torch.tensor(loss)})
@@ -68,7 +68,7 @@ def test_weights_do_not_depend_on_how_many_go_together_even_with_dropout(tmp_pat
         monkeypatch.setattr(plans, "_MOST_TOGETHER", most)
         torch.manual_seed(seed)
         trainer = train(build(folder, resident=resident), 2, 3)
-        results[trainer.model.pager.planner.plan.together, seed] = (
+        results[trainer.model.pager.cache.planner.plan.together, seed] = (
             snapshot(trainer.model),
             optimizer_state(trainer.optimizer),
         )
@@ -92,11 +92,11 @@ def test_accumulation_does_not_multiply_traffic(deep, monkeypatch, resident):
     one_after_another(apart, dense_batches(4))
     apart.step()
     pager, pages = together.model.pager, LAYERS * EXPERTS
-    weights, gradients = pager.weights, pager.gradients.pool
+    weights, gradients = pager.cache.weights, pager.cache.gradients.pool
     assert weights.counters.bytes_read <= 3 * pages * weights.slot_bytes  # forward, backward and the update
     assert max(gradients.counters.bytes_written, gradients.counters.bytes_read) <= pages * gradients.slot_bytes
     assert 2 * pager.stats().bytes_read < apart.model.pager.stats().bytes_read
-    cost = DiskCost.of(pager.planner.plan, "weights", 4)
+    cost = DiskCost.of(pager.cache.planner.plan, "weights", 4)
     assert cost.per_step // 2 < pager.stats().bytes_written <= cost.per_step
 
 
@@ -131,7 +131,7 @@ def test_only_one_micro_batch_at_a_time_holds_a_layers_activations(tiny, monkeyp
 
         trainer.model.forward, trainer._backward = counted, counted_backward
         trainer.train_step(batches)
-        return counts["peak"], trainer.model.pager.planner.plan
+        return counts["peak"], trainer.model.pager.cache.planner.plan
 
     (alone, _), (whole, _) = (peak([token_batch(rows=rows, length=128)]) for rows in (2, 6))
     together, plan = peak([token_batch(seed, length=128) for seed in range(3)])
@@ -156,7 +156,7 @@ def test_a_failure_leaves_no_thread_and_no_gradient(tiny, moment):
     with hook, pytest.raises(KeyboardInterrupt if moment == "interrupt" else MemoryError):
         trainer.train_step(micro_batches(0, 3))
     assert "pagemoe-turn" not in [thread.name for thread in threading.enumerate()]
-    assert paged_gradients(trainer.model) == {} and trainer.model.pager.records is None
+    assert paged_gradients(trainer.model) == {} and trainer.model.pager.step.records is None
     assert trainer.train_step(micro_batches(0, 3)) == untouched.train_step(micro_batches(0, 3))
     assert_same_bits(snapshot(trainer.model), snapshot(untouched.model))
 
@@ -166,17 +166,17 @@ def test_autocast_reaches_every_micro_batch(tiny):
     trainer.model.lm_head.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
     with torch.autocast("cpu", torch.bfloat16):
         trainer.train_step(micro_batches(0))
-    assert dtypes == {torch.bfloat16} and trainer.model.pager.planner.plan.together == 2
+    assert dtypes == {torch.bfloat16} and trainer.model.pager.cache.planner.plan.together == 2
 
 
 @pytest.mark.parametrize("resident", [EXPERTS - 1, "100%"])
 def test_there_are_no_turns_where_they_would_save_nothing(tiny, monkeypatch, resident):
-    monkeypatch.setattr(interleave, "Turns", None)
-    plan = train(build(tiny, resident=resident), 1, 3).model.pager.planner.plan
+    monkeypatch.setattr(interleave.Interleaver, "run", None)
+    plan = train(build(tiny, resident=resident), 1, 3).model.pager.cache.planner.plan
     assert plan.together == 1 and plan.workload.micro_batches == 3
 
 
 def test_offloading_means_nothing_on_a_cpu(tiny):
     trainers = [train(build(tiny), 1, offload_activations=offload) for offload in (False, True)]
     assert_same_bits(*(snapshot(trainer.model) for trainer in trainers))
-    assert trainers[1].model.pager.offload is None
+    assert trainers[1].model.pager.cache.offload is None

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from pagemoe.kernels.matrix import FEW_ROWS, Matrix
+from pagemoe.torch_internals import transforms_active
 
 
 def untracked() -> bool:
     """True where nothing differentiates or casts what is computed, so that a raw kernel may compute it."""
-    return not (
-        torch.is_grad_enabled() or torch._C._are_functorch_transforms_active() or torch.is_autocast_enabled("cpu")
-    )
+    return not (torch.is_grad_enabled() or transforms_active() or torch.is_autocast_enabled("cpu"))
 
 
 def speed_up_linears(model: nn.Module) -> None:

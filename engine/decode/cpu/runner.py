@@ -11,10 +11,12 @@ from torch import Tensor
 
 from pagemoe.checkpoint import internals
 from pagemoe.decode.cpu.linear import untracked
-from pagemoe.decode.cpu.lockstep import Step, Token, in_lockstep
+from pagemoe.decode.cpu.lockstep import TokenPass, in_lockstep
+from pagemoe.decode.route_predictor import guessed
 from pagemoe.decode.structure import Structure, structure_of
+from pagemoe.experts.executors.token import Token
 from pagemoe.kernels.matrix import KINDS, cpu_kernels
-from pagemoe.models.layer import guessed
+from pagemoe.models.paged import PagedModel
 from pagemoe.quant import codes
 
 _UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", "cache", "past_key_values", "cache_position"}
@@ -32,15 +34,15 @@ class FusedDecoding:
         self._stalled = 0.0  # the share of recent tokens' time
         self._sequences: weakref.WeakKeyDictionary[Any, _Sequence | None] = weakref.WeakKeyDictionary()
 
-    def prepare(self, model: Any) -> None:
+    def prepare(self, model: PagedModel) -> None:
         """Compile the kernels now if this model will need them, so that a reply does not pause at its second token."""
-        with model.pager.in_use():
+        with model.pager.cache.in_use():
             if self.enabled and structure_of(model) is not None:
                 from pagemoe.kernels.cpu.layer import compile_step
 
                 compile_step()
 
-    def forward(self, model: Any, arguments: dict[str, Any]) -> Any:
+    def forward(self, model: PagedModel, arguments: dict[str, Any]) -> Any:
         """The model's output, or None if this pass is not one for the kernel."""
         ids, cache = arguments.get("input_ids"), internals.cache_in(arguments)
         if ids is None or ids.shape != (1, 1) or not ids.is_cpu or cache is None or not is_plain(arguments):
@@ -48,14 +50,14 @@ class FusedDecoding:
         logits = self._run(model, [(ids, arguments.get("position_ids"), cache)])
         return None if logits is None else internals.causal_output(logits[0], cache)
 
-    def forward_many(self, model: Any, tokens: list[int], caches: list[Any]) -> Tensor | None:
+    def forward_many(self, model: PagedModel, tokens: list[int], caches: list[Any]) -> Tensor | None:
         """A token for each of several caches, reading each expert once. Each gets the bits that it would alone."""
-        if model.device.type != "cpu" or model.pager.elsewhere:
+        if model.device.type != "cpu" or model.pager.cache.elsewhere:
             return None
         logits = self._run(model, [(torch.tensor([[t]]), None, c) for t, c in zip(tokens, caches, strict=True)])
         return None if logits is None else torch.cat(logits)[:, 0]
 
-    def _run(self, model: Any, inputs: list[tuple[Tensor, Tensor | None, Any]]) -> list[Tensor] | None:
+    def _run(self, model: PagedModel, inputs: list[tuple[Tensor, Tensor | None, Any]]) -> list[Tensor] | None:
         if not self.enabled or model.training or not untracked():
             return None
         sequences = []
@@ -66,14 +68,14 @@ class FusedDecoding:
             sequences.append(partial(sequence.step, model, ids, positions, layers))
         # While the disk sets the pace, a core is better left to the threads that read than to one that spins.
         threads = cpu_kernels().use_threads(torch.get_num_threads() - (self._stalled > _DISK_BOUND))
-        counters = model.pager.weights.counters
+        counters = model.pager.cache.weights.counters
         start, stalled = time.perf_counter(), counters.stall_seconds
-        with model.pager.in_use():
-            logits = in_lockstep([step(threads) for step in sequences], threads)
+        with model.pager.cache.in_use():
+            logits = in_lockstep(model.pager.step, [step(threads) for step in sequences], threads)
         self._stalled += 0.5 * ((counters.stall_seconds - stalled) / (time.perf_counter() - start) - self._stalled)
         return logits
 
-    def _sequence_of(self, model: Any, cache: Any, layers: list[Any], in_batch: bool) -> "_Sequence | None":
+    def _sequence_of(self, model: PagedModel, cache: Any, layers: list[Any], in_batch: bool) -> "_Sequence | None":
         sequence = self._sequences.get(cache)
         if cache not in self._sequences or (sequence is not None and not sequence.owns(layers)):
             structure = structure_of(model) if layers[0].keys.dtype in KINDS and len(layers[0].keys) == 1 else None
@@ -130,18 +132,19 @@ class _Sequence:
         held = (tensor for layer in layers for tensor in (layer.keys, layer.values))
         return self._length < self._store.shape[3] and all(a is b for a, b in zip(held, self._views, strict=True))
 
-    def step(self, model: Any, ids: Tensor, positions: Tensor | None, layers: list[Any], threads: int) -> Step:
+    def step(
+        self, model: PagedModel, ids: Tensor, positions: Tensor | None, layers: list[Any], threads: int
+    ) -> TokenPass:
         kernel, cpu, scratch = self._kernel, cpu_kernels(), self._scratch
         width = self._embed(model, ids, torch.tensor([[self._length]]) if positions is None else positions)
         hidden, normed = scratch[kernel.HIDDEN, :width], scratch[kernel.NORMED, :width]
-        guessing = model.pager.prefetch and not model.pager.all_loaded
+        guessing = model.pager.cache.prefetch and not model.pager.cache.all_loaded
         cache, stride, no_guess = self._store.data_ptr(), 2 * self._store[0].nbytes, self._guess[:0]
         for layer, jobs, numbers in zip(self._structure.layers, self._jobs, self._numbers, strict=True):
-            bank = layer.experts.bank
-            guess = self._guess if guessing and bank.next else no_guess
+            guess = self._guess if guessing and layer.experts.local.next else no_guess
             place = self._heads, self._scores, cache, self._length
             kernel.before_experts(jobs, scratch, *place, numbers, self._index, self._weights, guess, threads)
-            rows = yield bank, Token(normed, self._index.tolist(), guess.tolist())
+            rows = yield layer.dispatcher, Token(normed, self._index.tolist(), guess.tolist())
             cpu.add_weighted(hidden, rows, self._weights, layer.numbers[2])
             cache += stride
         self._length += 1
@@ -152,7 +155,7 @@ class _Sequence:
         cpu.multiply(self._final[1:], threads)
         return logits.div_(getattr(model, "logits_scaling", 1.0)).to(self._store.dtype)
 
-    def _embed(self, model: Any, ids: Tensor, positions: Tensor) -> int:
+    def _embed(self, model: PagedModel, ids: Tensor, positions: Tensor) -> int:
         embedded = model.model.embed_tokens(ids).float() * getattr(model.model, "embedding_multiplier", 1.0)
         cos, sin = model.model.rotary_emb(embedded, positions)
         for row, values in ((self._kernel.HIDDEN, embedded), (self._kernel.COS, cos), (self._kernel.SIN, sin)):

@@ -14,6 +14,7 @@ from pagemoe.checkpoint import internals
 from pagemoe.decode.graphs.caches import GrowingCache
 from pagemoe.decode.graphs.segments import Layer, Segments
 from pagemoe.experts.pager import ExpertPager
+from pagemoe.models.paged import PagedModel
 
 # Of the norm of each result. The plain path rounds to the model's dtype after every operation, and the kernels do not.
 TOLERANCES = {torch.float32: 4e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
@@ -28,7 +29,7 @@ class Mismatch(Exception):
 class Probe:
     """Random tokens that continue a random cache, some of it padding."""
 
-    def __init__(self, model: Any, segments: Segments, n: int, seed: int) -> None:
+    def __init__(self, model: PagedModel, segments: Segments, n: int, seed: int) -> None:
         self._model, self._segments, self._n = model, segments, n
         generator, where = torch.Generator().manual_seed(seed), model.device
         self.ids = torch.randint(model.config.vocab_size, (n, 1), generator=generator, device="cpu").to(where)
@@ -96,14 +97,13 @@ class Probe:
 @contextmanager
 def unrecorded(pager: ExpertPager) -> Iterator[None]:
     """Keep made-up tokens out of traces, hit rates and the record of hot experts."""
-    counters, observer = pager.weights.counters, pager.observer
+    counters = pager.cache.weights.counters
     before = {name: getattr(counters, name) for name in ("hits", "misses", "prefetched", "prefetch_hits")}
-    uses = [(bank, list(bank.uses)) for bank in pager.layers.values()]
-    pager.observer = None
+    uses = [(layer, list(layer.uses)) for layer in pager.layers.values()]
     try:
-        yield
+        with pager.stepping(observer=None):
+            yield
     finally:
-        pager.observer = observer
         vars(counters).update(before)
-        for bank, counts in uses:
-            bank.uses[:] = counts
+        for layer, counts in uses:
+            layer.uses[:] = counts

@@ -23,8 +23,8 @@ class DevicePageTable:
     """
 
     def __init__(self, pager: ExpertPager, device: Device, where: torch.device, most_choices: int) -> None:
-        self._pool, self._device, self._layers = pager.weights, device, list(pager.layers)
-        self._keys = [key for bank in pager.layers.values() for key in bank.keys(range(bank.count))]
+        self._pool, self._device, self._layers = pager.cache.weights, device, list(pager.layers)
+        self._keys = [key for layer in pager.layers.values() for key in layer.keys(range(layer.count))]
         self._pages = {key: page for page, key in enumerate(self._keys)}
         pages, slots, layers = len(self._keys), len(self._pool.slots), len(self._layers)
         self._experts, self._most_choices, self.evicts = pages // layers, most_choices, slots < pages

@@ -1,6 +1,5 @@
 """The way into the graphs, and the way back out to transformers' modules."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -15,8 +14,8 @@ from pagemoe.decode.graphs.caches import left_padding
 from pagemoe.decode.graphs.device import CudaDevice, Device
 from pagemoe.decode.paths import MOST_SEQUENCES, obstacle
 from pagemoe.decode.structure import watch
-from pagemoe.kernels.selfcheck import reason_for
-from pagemoe.pager.errors import PagemoeError
+from pagemoe.kernels.selfcheck import Check
+from pagemoe.models.paged import PagedModel
 
 if TYPE_CHECKING:
     from pagemoe.decode.graphs.session import Session
@@ -32,18 +31,23 @@ class GraphDecoding:
         self._session: Session | None = None
         self._still_unfit: Callable[[], bool] | None = None
 
-    def applies_to(self, model: Any) -> bool:
-        return model.pager.planner.device.type == self._kind
+    def applies_to(self, model: PagedModel) -> bool:
+        return model.pager.cache.planner.device.type == self._kind
 
-    def prepare(self, model: Any, *, watched: bool = False) -> None:
+    def prepare(self, model: PagedModel, *, watched: bool = False) -> None:
         """Capture the step of a single sequence now, so that a reply does not pause at its second token."""
         with self._ready(model, 1, watched):
             pass
 
-    def forward(self, model: Any, arguments: dict[str, Any]) -> Any:
+    def forward(self, model: PagedModel, arguments: dict[str, Any]) -> Any:
         """The model's output, or None if this pass is not one for a graph."""
         ids, cache = arguments.get("input_ids"), internals.cache_in(arguments)
-        if ids is None or ids.shape[1:] != (1,) or ids.is_floating_point() or ids.device != model.pager.planner.device:
+        if (
+            ids is None
+            or ids.shape[1:] != (1,)
+            or ids.is_floating_point()
+            or ids.device != model.pager.cache.planner.device
+        ):
             return None
         if not is_plain(arguments | {"attention_mask": None}) or not internals.plain_cache_layers(cache):
             return None
@@ -55,7 +59,7 @@ class GraphDecoding:
         logits = self._advance(model, ids, positions, [cache], padding)
         return None if logits is None else internals.causal_output(logits[:, None], cache)
 
-    def forward_many(self, model: Any, tokens: list[int], caches: list[Any]) -> Tensor | None:
+    def forward_many(self, model: PagedModel, tokens: list[int], caches: list[Any]) -> Tensor | None:
         """The logits of a token for each of several caches, which may differ in length."""
         if not all(map(internals.plain_cache_layers, caches)):
             return None
@@ -66,20 +70,20 @@ class GraphDecoding:
         self._session = self._still_unfit = None
 
     def _advance(
-        self, model: Any, ids: Tensor, positions: Tensor, caches: Sequence[Any], padding: Sequence[int] | None
+        self, model: PagedModel, ids: Tensor, positions: Tensor, caches: Sequence[Any], padding: Sequence[int] | None
     ) -> Tensor | None:
         """The logits after `ids`, `[sequences, 1]`, or None with nothing changed. `padding` needs a single cache."""
         if not 0 < len(ids) <= MOST_SEQUENCES or model.training or not untracked() or torch.is_autocast_enabled("cuda"):
             return None
-        with self._ready(model, len(ids), model.pager.observer is not None) as ready:
+        with self._ready(model, len(ids), model.pager.step.observer is not None) as ready:
             return None if ready is None else ready[0].advance(ready[1], ids, positions, caches, padding)
 
     @contextmanager
-    def _ready(self, model: Any, sequences: int, watched: bool) -> Iterator["tuple[Session, Step] | None"]:
+    def _ready(self, model: PagedModel, sequences: int, watched: bool) -> Iterator["tuple[Session, Step] | None"]:
         if self.failure or not self.applies_to(model):
             yield None
             return
-        with model.pager.in_use():
+        with model.pager.cache.in_use():
             ready = self._checked_step(model, sequences, watched)
             if ready is None:
                 yield None
@@ -87,21 +91,20 @@ class GraphDecoding:
             with ready[0].device.current():
                 yield ready
 
-    def _checked_step(self, model: Any, sequences: int, watched: bool) -> "tuple[Session, Step] | None":
-        try:
-            if (session := self._current_session(model)) is None:
-                return None
-            with session.device.current():
-                return session, session.step_for(model, sequences, watched)
-        except BaseException as error:  # Triton and CUDA have error types of their own
-            self._drop_session(model)
-            if isinstance(error, PagemoeError) or not isinstance(error, Exception):
+    def _checked_step(self, model: PagedModel, sequences: int, watched: bool) -> "tuple[Session, Step] | None":
+        with Check("a graph", "decoding falls back to transformers' modules") as check:
+            try:
+                if (session := self._current_session(model)) is None:
+                    return None
+                with session.device.current():
+                    return session, session.step_for(model, sequences, watched)
+            except BaseException:
+                self._drop_session(model)
                 raise
-            self.failure = f"a graph failed its check: {reason_for(error)}"
-            warnings.warn(f"decoding falls back to transformers' modules, because {self.failure}", stacklevel=2)
-            return None
+        self.failure = f"a graph failed its check: {check.failure}"
+        return None
 
-    def _current_session(self, model: Any) -> "Session | None":
+    def _current_session(self, model: PagedModel) -> "Session | None":
         if self._session is not None and self._session.is_current():
             return self._session
         if self._still_unfit is not None and self._still_unfit():
@@ -116,6 +119,6 @@ class GraphDecoding:
             self._session = Session(model, self._open_device(model.device))
         return self._session
 
-    def _drop_session(self, model: Any) -> None:
+    def _drop_session(self, model: PagedModel) -> None:
         self.close()
-        model.pager.weights.end_loan()
+        model.pager.cache.weights.end_loan()

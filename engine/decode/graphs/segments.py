@@ -1,4 +1,4 @@
-"""A decoding step, cut at its routing decisions. Each stretch only queues work, on tensors that never move."""
+"""A decoding step, cut at its routing decisions. Each segment only queues work, on tensors that never move."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -18,6 +18,7 @@ from pagemoe.experts.module import ExpertsModule
 from pagemoe.kernels.triton import layer as kernels
 from pagemoe.kernels.triton.products import describe, expert_kernel
 from pagemoe.models.layer import router_beside
+from pagemoe.models.paged import PagedModel
 
 _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
@@ -25,12 +26,12 @@ _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16:
 class Layer:
     def __init__(self, module: Any) -> None:
         name, self.experts = next((n, m) for n, m in module.named_modules() if isinstance(m, ExpertsModule))
-        self.bank: ExpertLayer = self.experts.bank
+        self.local: ExpertLayer = self.experts.local
         self.router: Any = router_beside(module, name)
         self.renormalise = bool(getattr(self.router, "norm_topk_prob", True))
         self.attention, self.residual = module.self_attn, float(getattr(module, "residual_multiplier", 1.0))
         self.first_norm, self.second_norm = module.input_layernorm, module.post_attention_layernorm
-        layout, maths = self.bank.pager.weights.layers[self.bank.layer].layout, self.bank.maths
+        layout, maths = self.local.cache.weights.layers[self.local.index].layout, self.local.maths
         page = layout.views(torch.empty(layout.nbytes, dtype=torch.uint8, device="meta"))
         self.gate_up, self.down = (describe(maths.matrix(page, name)) for name in maths.projections)
 
@@ -44,12 +45,12 @@ class Segments:
     The trunk's projections are the model's own modules, so they go to cuBLAS, and may have a bias or be int8.
     """
 
-    def __init__(self, model: Any, device: Device) -> None:
+    def __init__(self, model: PagedModel, device: Device) -> None:
         self.device, self.layers = device, [Layer(layer) for layer in model.model.layers]
         self._trunk, self._head = model.model, model.lm_head
         self._logits_scaling = getattr(model, "logits_scaling", 1.0)
         first, most, splits = self.layers[0], MOST_SEQUENCES, device.tiles.splits
-        self.top_k, self.size, self.width = first.router.top_k, first.attention.head_dim, first.bank.input_size
+        self.top_k, self.size, self.width = first.router.top_k, first.attention.head_dim, first.local.input_size
         self.guessed = max(1, self.top_k // 2)  # a wrong guess holds up a saturated link, and these are 99% right
         self.heads, self.key_heads = model.config.num_attention_heads, model.config.num_key_value_heads
         zeros = partial(torch.zeros, device=model.device)
@@ -154,7 +155,7 @@ class Segments:
         return attention.o_proj(self._mixed[:n]).contiguous()
 
     def _route(self, layer: Layer, normed: Tensor, choices: Tensor, weights: Tensor | None, top_k: int) -> None:
-        count = layer.bank.count
+        count = layer.local.count
         self.device.launch(
             kernels.route_kernel,
             (len(normed),),

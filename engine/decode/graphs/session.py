@@ -17,6 +17,7 @@ from pagemoe.decode.graphs.segments import Segments
 from pagemoe.decode.graphs.steps import FullGraph, PiecewiseGraph, Step
 from pagemoe.decode.paths import most_experts, why_piecewise
 from pagemoe.decode.structure import watch
+from pagemoe.models.paged import PagedModel
 
 
 class Kind(NamedTuple):
@@ -30,25 +31,25 @@ class Kind(NamedTuple):
 class Session:
     """Every call is made while holding the pager, inside `device.current()`."""
 
-    def __init__(self, model: Any, device: Device) -> None:
+    def __init__(self, model: PagedModel, device: Device) -> None:
         self.device, self._pager, self._unchanged = device, model.pager, watch(model)
-        self._slots = len(model.pager.weights.slots)
+        self._slots = len(model.pager.cache.weights.slots)
         self._segments = Segments(model, device)
         self._table = DevicePageTable(model.pager, device, model.device, len(self._segments.addresses))
         self._steps: dict[Kind, Step] = {}
         self._caches: weakref.WeakKeyDictionary[Any, GrowingCache] = weakref.WeakKeyDictionary()
 
     def is_current(self) -> bool:
-        return self._slots == len(self._pager.weights.slots) and self._unchanged is not None and self._unchanged()
+        return self._slots == len(self._pager.cache.weights.slots) and self._unchanged is not None and self._unchanged()
 
-    def step_for(self, model: Any, sequences: int, watched: bool) -> Step:
+    def step_for(self, model: PagedModel, sequences: int, watched: bool) -> Step:
         """Captures and checks it if it is new. A `watched` step tells the pager's observer of each layer."""
-        pager, segments, host = self._pager, self._segments, self._pager.weights.host
+        pager, segments, host = self._pager, self._segments, self._pager.cache.weights.host
         piecewise = watched or why_piecewise(pager, sequences) is not None
         piecewise = piecewise or (self._table.evicts and not (host is not None and host.pinned.complete()))
         needed = sum(most_experts(pager, sequences * k) for k in (segments.top_k, segments.guessed))
         kind = Kind(
-            sequences, piecewise, pager.prefetch and self._table.evicts and (piecewise or self._slots >= needed)
+            sequences, piecewise, pager.cache.prefetch and self._table.evicts and (piecewise or self._slots >= needed)
         )
         if kind not in self._steps:
             with torch.inference_mode(False), torch.no_grad(), unrecorded(pager):
@@ -86,16 +87,16 @@ class Session:
         segments.positions[:n].copy_(positions)
         self.device.write(segments.caches[:n], rows)
 
-    def _checked(self, model: Any, kind: Kind) -> Step:
+    def _checked(self, model: PagedModel, kind: Kind) -> Step:
         """The run before a capture has a probe of its own, or a graph that did nothing would find its results."""
-        segments, pool, table = self._segments, self._pager.weights, self._table
+        segments, pool, table = self._segments, self._pager.cache.weights, self._table
         rehearsal, probe = (Probe(model, segments, kind.sequences, seed) for seed in range(2))
         self._load(rehearsal.ids, rehearsal.positions, rehearsal.rows)
         step: Step
         table.trusted = False
         try:
             if kind.piecewise:
-                step = PiecewiseGraph(segments, kind.sequences, kind.guess)
+                step = PiecewiseGraph(segments, self._pager, kind.sequences, kind.guess)
             else:
                 step = FullGraph(segments, table, kind.sequences, kind.guess)
                 table.forget(layers=2)  # so that both streams have something to pull

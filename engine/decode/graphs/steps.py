@@ -1,12 +1,15 @@
 """The two ways to run a step: as one graph, or with the host paging between graphs. Both give the same bits."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
+from pagemoe.decode.graphs.device import Work
 from pagemoe.decode.graphs.device_page_table import DevicePageTable
 from pagemoe.decode.graphs.segments import Segments
-from pagemoe.experts.layer import ExpertLayer
+from pagemoe.experts.driver import Arrival, drive
+from pagemoe.experts.pager import ExpertPager
 
 
 class FullGraph:
@@ -27,7 +30,7 @@ class FullGraph:
         segments = self._segments
         choices = segments.device.read(segments.routes)[:, 0, : self._n * segments.top_k]
         for layer, experts in zip(segments.layers, choices.tolist(), strict=True):
-            uses = layer.bank.uses
+            uses = layer.local.uses
             for expert in experts:
                 uses[expert] += 1
         return choices
@@ -61,8 +64,8 @@ class PiecewiseGraph:
     Experts that have arrived compute while the rest are read and copied, and guesses load behind those.
     """
 
-    def __init__(self, segments: Segments, n: int, guess: bool) -> None:
-        self._segments, self._n = segments, n
+    def __init__(self, segments: Segments, pager: ExpertPager, n: int, guess: bool) -> None:
+        self._segments, self._pager, self._n = segments, pager, n
         count, capture = len(segments.layers), segments.device.capture
         self._guesses = [guess and number + 1 < count for number in range(count)]
         segments.device.write(segments.addresses, np.zeros(len(segments.addresses), np.int64))
@@ -79,8 +82,9 @@ class PiecewiseGraph:
             self._choices[number] = choices = choices[: n * segments.top_k]
             best_first = guesses[: n * segments.guessed].reshape(n, -1).T.flatten().tolist()
             guess = best_first if self._guesses[number] else []
-            layer.bank.announce(choices.tolist(), np.bincount(choices, minlength=layer.bank.count).tolist(), n, guess)
-            self._run_experts(number, layer.bank, choices)
+            ahead = layer.local.announce_choices(self._pager.step, choices.tolist(), n, guess)
+            replay = _Replay(segments, self._experts[number], choices.tolist())
+            drive(self._pager.cache, layer.local.index, replay, ahead=ahead)
         self._finish()
 
     def end(self) -> np.ndarray:
@@ -88,15 +92,25 @@ class PiecewiseGraph:
         self._segments.device.read(self._segments.addresses[:1])
         return self._choices
 
-    def _run_experts(self, number: int, bank: ExpertLayer, choices: np.ndarray) -> None:
-        segments, pool = self._segments, bank.pager.weights
-        with pool.waves(pool.table.resident_first(bank.keys(bank.last_routed))) as waves:
-            bank.read_ahead()
-            for wave in waves:
-                addresses = [wave.get((bank.layer, expert), 0) for expert in choices.tolist()]
-                segments.device.write(segments.addresses[: len(choices)], np.array(addresses, np.int64))
-                self._experts[number]()
-        bank.read_ahead()
+
+class _Replay:
+    """The executor that replays a layer's graph of experts, for the choices whose experts have arrived."""
+
+    def __init__(self, segments: Segments, replay: Work, choices: list[int]) -> None:
+        self._segments, self._replay, self._choices = segments, replay, choices
+        self.experts: Sequence[int] = list(dict.fromkeys(choices))
+
+    def divide(self, experts: list[int], slots: int) -> None:
+        return None
+
+    def add_wave(self, wave: Sequence[Arrival]) -> None:
+        arrived = {arrival.expert: arrival.address for arrival in wave}
+        addresses = np.array([arrived.get(expert, 0) for expert in self._choices], np.int64)
+        self._segments.device.write(self._segments.addresses[: len(addresses)], addresses)
+        self._replay()
+
+    def finish(self) -> None:
+        """The rows are where the next segment reads them."""
 
 
 Step = FullGraph | PiecewiseGraph

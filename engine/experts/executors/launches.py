@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pagemoe.experts.maths import LORA_A
-from pagemoe.kernels import selfcheck
+from pagemoe.kernels import backends
 from pagemoe.kernels.matrix import Matrix
 from pagemoe.kernels.triton import grouped
 from pagemoe.pager.layout import Tensors
@@ -119,7 +119,7 @@ class Wave:
         grid = tiling.tiles(height) * tiling.tiles(width), len(self._trained)
         sizes = {"HEIGHT": tiling.covering(height), "WIDTH": tiling.covering(width), "DEPTH": tiling.depth}
         arguments = self._trained, *left, *right, target, height, width
-        selfcheck.launch(grouped.outer_kernel, grid, *arguments, **sizes, num_warps=tiling.warps, num_stages=3)
+        backends.launch(grouped.outer_kernel, grid, *arguments, **sizes, num_warps=tiling.warps, num_stages=3)
 
     def squares(self, experts: int) -> Tensor:
         """The squared norm of each gradient page, by expert. Its shape is the layer's, so no wave changes a sum."""
@@ -127,14 +127,14 @@ class Wave:
         for tensor in self.gradient.values():
             arguments = self._trained, tensor, parts, tensor.numel(), _NORM_PARTS, _NORM_STEP
             busy = min(_NORM_PARTS, -(-tensor.numel() // _NORM_STEP))
-            selfcheck.launch(grouped.squares_kernel, (busy, len(self._trained)), *arguments)
+            backends.launch(grouped.squares_kernel, (busy, len(self._trained)), *arguments)
         return parts.sum(1)
 
     def _project(
         self, x: Rows, y: Rows, outputs: int, adapter: Adapter | None, gate: bool | GateGradient, **given: Any
     ) -> None:
         tiling, gate_gradient = self._tiling, isinstance(gate, GateGradient)
-        selfcheck.launch(
+        backends.launch(
             grouped.project_kernel,
             (len(self._tiles) * tiling.tiles(outputs, gate_gradient=gate_gradient),),
             self._tiles,

@@ -3,74 +3,83 @@
 This is the plain reference for grouped dispatch. It copies each wave's weights, outside the memory plan.
 """
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from pagemoe.experts.driver import Arrival
 from pagemoe.experts.maths import BIAS, LORA_A, LORA_B, ExpertMaths
 from pagemoe.experts.routing import Block, Routing
 from pagemoe.kernels.precision import add_into, at_least_fp32
 from pagemoe.pager.layout import Tensors
 from pagemoe.quant.formats import SCALES
 
-if TYPE_CHECKING:
-    from pagemoe.experts.layer import ExpertLayer
+
+class _Pass:
+    def __init__(self, maths: ExpertMaths, routing: Routing, hidden: Tensor) -> None:
+        self._maths, self._routing, self._x = maths, routing, hidden.detach().to(at_least_fp32(hidden.dtype))
+        self.experts: Sequence[int] = routing.experts
+
+    def divide(self, experts: list[int], slots: int) -> list[list[int]]:
+        return [experts[start : start + slots] for start in range(0, len(experts), slots)]
+
+    def _stack(self, wave: Sequence[Arrival]) -> Tensors:
+        pages = [_dense(self._maths, arrival.tensors) for arrival in wave]
+        return {name: torch.stack([page[name].to(self._x.dtype) for page in pages]) for name in pages[0]}
+
+    def _outputs(self, wave: Sequence[Arrival], stack: Tensors) -> list[tuple[Block, Tensor]]:
+        busiest = max(self._routing.loads[arrival.expert] for arrival in wave)
+        blocks = self._routing.blocks({arrival.expert: busiest for arrival in wave}).values()
+        y = _batched(self._maths, stack, torch.stack([self._x[block.tokens] for block in blocks]))
+        return [(block, rows[: len(block.assignments)]) for block, rows in zip(blocks, y, strict=True)]
 
 
-def forward(bank: "ExpertLayer", routing: Routing, hidden: Tensor, weights: Tensor) -> Tensor:
-    wide = at_least_fp32(hidden.dtype)
-    rows = routing.new_rows(bank.output_size, wide)
-    for blocks, stack in _waves(bank, routing, wide):
-        y = _batched(bank.maths, stack, torch.stack([hidden[block.tokens] for block in blocks.values()]).to(wide))
-        for block, result in zip(blocks.values(), y, strict=True):
-            rows[block.assignments] = result[: len(block.assignments)]
-    return routing.combine(rows, weights)
+class Forward(_Pass):
+    def __init__(self, maths: ExpertMaths, routing: Routing, hidden: Tensor, weights: Tensor, outputs: int) -> None:
+        super().__init__(maths, routing, hidden)
+        self._weights, self._rows = weights, routing.new_rows(outputs, self._x.dtype)
+
+    def add_wave(self, wave: Sequence[Arrival]) -> None:
+        for block, rows in self._outputs(wave, self._stack(wave)):
+            self._rows[block.assignments] = rows
+
+    def finish(self) -> Tensor:
+        return self._routing.combine(self._rows, self._weights)
 
 
-def backward(
-    bank: "ExpertLayer", routing: Routing, hidden: Tensor, weights: Tensor, dy: Tensor, train: bool
-) -> tuple[Tensor, Tensor]:
-    wide = at_least_fp32(hidden.dtype)
-    hidden, weights = hidden.detach().to(wide).requires_grad_(), weights.detach().to(wide).flatten().requires_grad_()
-    d_hidden, d_weights = torch.zeros_like(hidden), torch.zeros_like(weights)
-    for blocks, stack in _waves(bank, routing, wide):
-        leaves = [hidden, weights, *(tensor.requires_grad_() for tensor in stack.values())]
+class Backward(_Pass):
+    def __init__(self, maths: ExpertMaths, routing: Routing, hidden: Tensor, weights: Tensor, dy: Tensor) -> None:
+        super().__init__(maths, routing, hidden)
+        self._weights, self._dy = weights.detach().to(self._x.dtype).flatten(), dy
+        self._found = torch.zeros_like(self._x), torch.zeros_like(self._weights)
+
+    def add_wave(self, wave: Sequence[Arrival]) -> None:
+        stack = self._stack(wave)
+        leaves = [tensor.requires_grad_() for tensor in (self._x, self._weights, *stack.values())]
         with torch.enable_grad():
-            y = _batched(bank.maths, stack, torch.stack([hidden[block.tokens] for block in blocks.values()]))
             terms = [
-                (result[: len(own)] * weights[own, None] * dy[tokens[: len(own)]]).sum()
-                for (own, tokens), result in zip(blocks.values(), y, strict=True)
+                (rows * self._weights[own, None] * self._dy[tokens[: len(own)]]).sum()
+                for (own, tokens), rows in self._outputs(wave, stack)
             ]
             found = torch.autograd.grad(terms, leaves)
-        d_hidden += found[0]
-        d_weights += found[1]
-        d_stack, places = dict(zip(stack, found[2:], strict=True)), list(blocks)
-        with bank.pages_and_gradients(places if train else [], train=train) as pages:
-            for expert, _, gradient in pages:
-                for name, target in gradient.tensors.items() if gradient else ():
-                    add_into(target, d_stack[name][places.index(expert)], fresh=bool(gradient and gradient.fresh))
-    return d_hidden, d_weights
+        self._found = self._found[0] + found[0], self._found[1] + found[1]
+        d_stack = dict(zip(stack, found[2:], strict=True))
+        for place, (_, _, gradient, _) in enumerate(wave):
+            for name, target in gradient.tensors.items() if gradient else ():
+                add_into(target, d_stack[name][place], fresh=bool(gradient and gradient.fresh))
+
+    def finish(self) -> tuple[Tensor, Tensor]:
+        return self._found
 
 
-def _waves(bank: "ExpertLayer", routing: Routing, dtype: torch.dtype) -> Iterator[tuple[dict[int, Block], Tensors]]:
-    experts, slots = bank.resident_first(routing.experts), len(bank.pager.weights.slots)
-    for start in range(0, len(experts), slots):
-        with bank.pages(experts[start : start + slots], read_ahead=False) as pages:
-            wave = {expert: _dense_copy(bank.maths, page, dtype) for expert, page in pages}
-        busiest = max(routing.loads[expert] for expert in wave)
-        stack = {name: torch.stack([page[name] for page in wave.values()]) for name in next(iter(wave.values()))}
-        yield routing.blocks(dict.fromkeys(wave, busiest)), stack
-
-
-def _dense_copy(maths: ExpertMaths, page: Tensors, dtype: torch.dtype) -> Tensors:
+def _dense(maths: ExpertMaths, page: Tensors) -> Tensors:
     dense = {name: tensor for name, tensor in page.items() if not name.endswith(SCALES)}
     for name in maths.projections:
         if maths.format is not None:
             weight = maths.format.dequantise(page[name], page[name + SCALES])
             dense[name] = weight.T if maths.transposed else weight
-    return {name: tensor.to(dtype, copy=True) for name, tensor in dense.items()}
+    return dense
 
 
 def _batched(maths: ExpertMaths, stack: Tensors, x: Tensor) -> Tensor:

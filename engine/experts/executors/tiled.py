@@ -1,4 +1,4 @@
-"""Grouped dispatch on a GPU: `ExpertMaths` for a wave at a time, in a fixed number of launches.
+"""The executor of grouped GEMMs on a GPU: `ExpertMaths` for a wave at a time, in a fixed number of launches.
 
 SwiGLU is fused into the products on either side of it. Other activations, and the gradients of biases, are left
 to torch, on a copy of each expert's rows so that their place in the wave cannot change a bit.
@@ -10,14 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pagemoe.experts.driver import Arrival
 from pagemoe.experts.executors.launches import Adapter, GateGradient, Member, Rows, Tiling, Wave
 from pagemoe.experts.maths import BIAS, LORA_A, LORA_B, ExpertMaths, swiglu
 from pagemoe.experts.routing import Routing
 from pagemoe.kernels.precision import add_into
-from pagemoe.pager.layout import Tensors
 from pagemoe.pager.pool import Page
 
-Arrival = tuple[int, Tensors, Page | None]  # an expert, its weights and adapters, and the gradient to add to
+# A wave's rows for each token. Their scratch is within what `Trunk.working_bytes` allows for one expert's products.
+_ROWS_PER_TOKEN = 2
 
 
 class _Projected(NamedTuple):
@@ -28,14 +29,28 @@ class _Projected(NamedTuple):
 class _Pass:
     def __init__(self, maths: ExpertMaths, routing: Routing, hidden: Tensor) -> None:
         self._maths, self._routing = maths, routing
+        self.experts: Sequence[int] = routing.experts
         self._assignments, tokens = routing.by_expert()
         self._x = Rows(hidden.detach().contiguous(), tokens)
         # Pairing each gate with its up would scatter the reads of a transposed matrix.
         self._fused = maths.first is not None and maths.activation is swiglu and not maths.transposed
 
+    def divide(self, experts: list[int], slots: int) -> list[list[int]]:
+        """A wave takes at most half of a pool that cannot hold the layer, so that the next loads meanwhile."""
+        most, loads = slots if slots >= len(experts) else max(1, slots // 2), self._routing.loads
+        groups: list[list[int]] = []
+        room = 0
+        for expert in experts:
+            if loads[expert] > room or len(groups[-1]) == most:
+                groups.append([])
+                room = _ROWS_PER_TOKEN * self._routing.token_count
+            groups[-1].append(expert)
+            room -= loads[expert]
+        return groups
+
     def _wave(self, arrivals: Sequence[Arrival]) -> Wave:
         starts, loads = self._routing.starts, self._routing.loads
-        return Wave([Member(e, starts[e], loads[e], *pages) for e, *pages in arrivals], self._x.values)  # type: ignore[arg-type]
+        return Wave([Member(e, starts[e], loads[e], page, grad) for e, page, grad, _ in arrivals], self._x.values)
 
     def _lower(self, wave: Wave, x: Rows, name: str, *, back: bool) -> Rows | None:
         if not self._maths.lora_scale:
@@ -53,9 +68,6 @@ class Forward(_Pass):
     def __init__(self, maths: ExpertMaths, routing: Routing, hidden: Tensor, weights: Tensor, outputs: int) -> None:
         super().__init__(maths, routing, hidden)
         self._weights, self._rows = weights, Rows(routing.new_rows(outputs, hidden.dtype), self._assignments)
-
-    def add(self, expert: int, page: Tensors) -> None:
-        self.add_wave([(expert, page, None)])
 
     def add_wave(self, arrivals: Sequence[Arrival]) -> None:
         maths, wave, inner = self._maths, self._wave(arrivals), self._x
@@ -77,9 +89,6 @@ class Backward(_Pass):
         self._d_rows = Rows(routing.new_rows(hidden.shape[1], hidden.dtype), self._assignments)
         self._d_factors = torch.zeros_like(self._factors)
         self._dots: Tensor | None = None
-
-    def add(self, expert: int, page: Tensors, gradient: Page | None = None) -> None:
-        self.add_wave([(expert, page, gradient)])
 
     def add_wave(self, arrivals: Sequence[Arrival]) -> Tensor | None:
         """Returns the squared norms of the wave's gradient pages, by expert."""

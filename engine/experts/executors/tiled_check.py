@@ -1,26 +1,25 @@
 """Whether a layer may use the grouped kernels. Each kind of expert is first tried on a small one of that kind."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pagemoe.experts.driver import Arrival
 from pagemoe.experts.gradients import squared_norm
 from pagemoe.experts.maths import BIAS, LORA_A, LORA_B, ExpertMaths, swiglu
 from pagemoe.experts.routing import Routing
-from pagemoe.kernels import selfcheck
+from pagemoe.kernels import backends, selfcheck
 from pagemoe.kernels.matrix import FEW_ROWS
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout, Tensors
 from pagemoe.pager.pool import Page
 from pagemoe.pager.slots import allocate_slots
 from pagemoe.quant.formats import SCALES
-
-if TYPE_CHECKING:
-    from pagemoe.experts.layer import ExpertLayer
 
 # More than one tile in each direction, and none of them full.
 _HIDDEN, _INNER, _RANK, _LOADS = 160, 96, 64, (131, 3)
@@ -37,18 +36,17 @@ class Kind(NamedTuple):
     rank: int = 8
 
 
-def uses_tiles(bank: "ExpertLayer", routing: Routing, hidden: Tensor) -> bool:
+def uses_tiles(maths: ExpertMaths, specs: Mapping[str, Spec], routing: Routing, hidden: Tensor) -> bool:
     """This must not depend on what is resident. A few tokens are better served by `Matrix`."""
-    if not selfcheck.runs_triton(hidden.device) or routing.token_count <= FEW_ROWS:
+    if not backends.runs_triton(hidden.device) or routing.token_count <= FEW_ROWS:
         return False
-    maths, specs = bank.maths, bank.pager.weights.layers[bank.layer].layout.specs
     stored = hidden.dtype if maths.format else specs[maths.last].dtype
-    if hidden.dtype not in selfcheck.DTYPES or stored not in selfcheck.DTYPES:
+    if hidden.dtype not in backends.DTYPES or stored not in backends.DTYPES:
         return False
     # Any other activation is torch's work, and may know the model's width.
     maths = maths if maths.activation is swiglu else replace(maths, activation=F.gelu)
-    rank = bank.pager.adapters.layers[bank.layer].layout.specs[maths.last + LORA_A].shape[0] if maths.lora_scale else 0
-    sizes = map(_stand_in, (bank.input_size, maths.shape(specs, maths.last)[1], rank), (_HIDDEN, _INNER, _RANK))
+    rank = specs[maths.last + LORA_A].shape[0] if maths.lora_scale else 0
+    sizes = map(_stand_in, (hidden.shape[1], maths.shape(specs, maths.last)[1], rank), (_HIDDEN, _INNER, _RANK))
     return checked(Kind(maths, hidden.device, hidden.dtype, stored, maths.last + BIAS in specs, *sizes))
 
 
@@ -79,7 +77,7 @@ def _compare(kind: Kind) -> None:
     index = index.to(kind.device)
     routing = Routing(index[:, None], len(_LOADS))
 
-    arrivals = [(expert, page, found[expert] if found else None) for expert, page in enumerate(pages)]
+    arrivals = [Arrival(expert, page, found[expert] if found else None) for expert, page in enumerate(pages)]
     forward, backward = (
         tiled.Forward(maths, routing, x, factors, kind.hidden),
         tiled.Backward(maths, routing, x, factors, dy),

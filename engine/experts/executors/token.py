@@ -1,27 +1,31 @@
-"""One token through a layer's experts on the CPU: all that are resident in one call, while the misses load."""
+"""The executor of single tokens on the CPU: all experts that have arrived in one call, while the misses load."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from pagemoe.experts.maths import BIAS, swiglu
+from pagemoe.experts.driver import Arrival
+from pagemoe.experts.maths import BIAS, ExpertMaths, swiglu
+from pagemoe.experts.routing import Routing
 from pagemoe.kernels.matrix import cpu_kernels
 from pagemoe.pager.layout import PageLayout
 from pagemoe.quant import codes
 
-if TYPE_CHECKING:
-    from pagemoe.decode.cpu.lockstep import Token
-    from pagemoe.experts.layer import ExpertLayer
+
+class Token(NamedTuple):
+    x: np.ndarray  # the experts' input, contiguous fp32
+    experts: list[int]  # distinct
+    guess: Sequence[int] = ()  # of the next layer's
 
 
-class TokenExperts:
-    """Each output row depends only on its own expert's bytes, so how experts fall into waves changes no bit."""
+class TokenKernel:
+    """A layer's two projections as the kernel sees them, with addresses counted from the start of a slot."""
 
-    def __init__(self, bank: "ExpertLayer", layout: PageLayout) -> None:
-        self._bank, self._pool = bank, bank.pager.weights
-        self._matrices: np.ndarray | None = None
-        self.layout, maths = layout, bank.maths
+    def __init__(self, maths: ExpertMaths, layout: PageLayout) -> None:
+        self.layout, self.usable = layout, False
         plain = maths.activation is swiglu and maths.first and not maths.lora_scale
         if not plain or any(name.endswith(BIAS) for name in layout.specs) or (maths.transposed and not maths.format):
             return
@@ -29,49 +33,46 @@ class TokenExperts:
         page = layout.views(torch.empty(layout.nbytes, dtype=torch.uint8, device="meta"))
         matrices = [maths.matrix(page, name) for name in maths.projections]
         if all(matrix.suits_kernels for matrix in matrices) and cpu_kernels():
-            self._matrices = np.stack([matrix.descriptor() for matrix in matrices])
-            self._make_room(0)
+            self.usable, self.matrices = True, np.stack([matrix.descriptor() for matrix in matrices])
+            self.inner_size, self.output_size = (matrix.shape[0] for matrix in matrices)
 
-    @property
-    def usable(self) -> bool:
-        return self._matrices is not None
 
-    def run(self, x: np.ndarray, experts: list[int], threads: int) -> np.ndarray:
-        """A row for each of these distinct experts, valid until the next call. `x` is contiguous fp32."""
-        if len(experts) != len(self._rows):
-            self._make_room(len(experts))
-        kernel, keys = cpu_kernels().swiglu_experts, self._bank.keys(experts)
-        scratch = x, self._inner, self._rows, self._jobs, threads
-        if self._bank.pager.holds_everything and (slots := self._pool.addresses_if_ready(keys)):
-            kernel(self._matrices, np.array(slots), self._in_order, *scratch)
-            return self._rows
-        with self._pool.waves(self._pool.table.resident_first(keys)) as waves:
-            self._bank.read_ahead()
-            for wave in waves:
-                choices = np.array([experts.index(expert) for _, expert in wave])
-                kernel(self._matrices, np.array(list(wave.values())), choices, *scratch)
-        self._bank.read_ahead()
+class _Pass:
+    """Each output row depends only on its token and its expert's bytes."""
+
+    def __init__(self, kernel: TokenKernel, tokens: Sequence[Token], threads: int) -> None:
+        self._matrices, self._tokens, self._threads, top_k = kernel.matrices, tokens, threads, len(tokens[0].experts)
+        self.experts: Sequence[int] = list(dict.fromkeys(expert for token in tokens for expert in token.experts))
+        self._rows = np.empty((len(tokens), top_k, kernel.output_size), np.float32)
+        self._inner = np.empty((top_k, kernel.inner_size), np.float32)
+        self._jobs = np.empty((top_k, codes.FIELDS), np.int64)
+
+    def divide(self, experts: list[int], slots: int) -> None:
+        return None
+
+    def add_wave(self, wave: Sequence[Arrival]) -> None:
+        # An expert serves all its tokens in a row, while the CPU's cache still holds it.
+        for group in [wave] if len(self._tokens) == 1 else [[arrival] for arrival in wave]:
+            slots = np.array([arrival.address for arrival in group])
+            for (x, experts, _), rows in zip(self._tokens, self._rows, strict=True):
+                if group[0].expert in experts:
+                    choices = np.array([experts.index(arrival.expert) for arrival in group])
+                    scratch = self._inner, rows, self._jobs
+                    cpu_kernels().swiglu_experts(self._matrices, slots, choices, x, *scratch, self._threads)
+
+
+class TokenExecutor(_Pass):
+    def finish(self) -> np.ndarray:
         return self._rows
 
-    def run_many(self, tokens: list["Token"], threads: int) -> np.ndarray:
-        """`[tokens, top_k, width]`. An expert serves all its tokens in a row, while the CPU's cache still holds it."""
-        self._make_room(len(tokens[0].experts))
-        kernel, rows = cpu_kernels().swiglu_experts, np.empty((len(tokens), *self._rows.shape), np.float32)
-        users: dict[int, list[tuple[np.ndarray, np.ndarray, np.ndarray]]] = {}
-        for token, own_rows in zip(tokens, rows, strict=True):
-            for choice, expert in enumerate(token.experts):
-                users.setdefault(expert, []).append((token.x, self._in_order[choice : choice + 1], own_rows))
-        with self._pool.waves(self._pool.table.resident_first(self._bank.keys(list(users)))) as waves:
-            self._bank.read_ahead()
-            for wave in waves:
-                for (_, expert), address in wave.items():
-                    slot = np.array([address])
-                    for x, place, own_rows in users[expert]:
-                        kernel(self._matrices, slot, place, x, self._inner, own_rows, self._jobs, threads)
-        self._bank.read_ahead()
-        return rows
 
-    def _make_room(self, top_k: int) -> None:
-        assert self._matrices is not None
-        self._inner, self._rows = (np.empty((top_k, rows), np.float32) for rows in self._matrices[:, codes.ROWS])
-        self._jobs, self._in_order = np.empty((top_k, codes.FIELDS), np.int64), np.arange(top_k)
+class LoneToken(_Pass):
+    """A forward pass of one token, through the same kernel."""
+
+    def __init__(self, kernel: TokenKernel, routing: Routing, hidden: Tensor, weights: Tensor) -> None:
+        token = Token(hidden[0].detach().float().contiguous().numpy(), routing.choices())
+        super().__init__(kernel, [token], cpu_kernels().use_threads(torch.get_num_threads()))
+        self._routing, self._weights = routing, weights
+
+    def finish(self) -> Tensor:
+        return self._routing.combine(torch.from_numpy(self._rows[0]), self._weights)

@@ -47,6 +47,6 @@ class Metrics:
             ("cache_tokens", "Tokens in KV caches, kept prefixes included", scheduler.cache_tokens),
             ("cache_tokens_limit", "Tokens that KV caches may hold", scheduler.limits.cache_tokens),
             ("pager_slots", "Experts that the device holds at once", stats.slots),
-            ("pager_experts", "Experts in the model", pager.experts),
+            ("pager_experts", "Experts in the model", pager.cache.experts),
         ):
             yield GaugeMetricFamily(f"pagemoe_{name}", meaning, value)

@@ -47,7 +47,7 @@ class Backlog:
             self._drop_unwanted()
             batch, room = [], self._max_tokens
             for entry in self._entries:
-                if entry.call.bank is self._entries[0].call.bank and entry.call.size <= room:
+                if entry.call.layer is self._entries[0].call.layer and entry.call.size <= room:
                     batch.append(entry)
                     room -= entry.call.size
             self._entries = [entry for entry in self._entries if entry not in batch]

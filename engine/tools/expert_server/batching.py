@@ -3,16 +3,18 @@
 Rounding follows the number of rows in a product, so joining them would let one client change another's answer.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pagemoe.experts.executors import per_expert as grouped
-from pagemoe.experts.layer import ExpertLayer
+from pagemoe.experts.driver import Arrival, Executor, drive
+from pagemoe.experts.executors.token import Token, TokenExecutor
+from pagemoe.experts.layer import Gradients
 from pagemoe.experts.routing import Routing
+from pagemoe.experts.step import StepContext
 from pagemoe.kernels.matrix import cpu_kernels
 from pagemoe.pager.layout import Tensors
 from pagemoe.remote.wire import BACKWARD, DECODE, FORWARD
@@ -21,86 +23,63 @@ from pagemoe.tools.expert_server.calls import Call
 
 def run_batch(calls: Sequence[Call]) -> list[Tensors]:
     """The replies to calls for one layer, each with the bits that it would have had alone."""
-    bank = calls[0].bank
-    with bank.pager.in_use():
-        if len(calls) == 1:
-            return [_run_alone(calls[0])]
-        works = [_Work(call) for call in calls]
-        loads = np.sum([work.routing.loads for work in works], axis=0)
-        bank.pager.weights.visit(bank.layer, loads.tolist(), sum(work.routing.tokens for work in works))
-        with bank.pages(np.flatnonzero(loads).tolist(), read_ahead=False) as pages:
-            for expert, page in pages:
-                for work in works:
-                    if work.routing.loads[expert]:
-                        work.add(expert, page)
-        return [work.reply() for work in works]
+    layer, step = calls[0].layer, StepContext()
+    with layer.computing(calls[0].tensors["hidden"]):
+        batch = _Batch(calls)
+        if len(calls) > 1:
+            layer.cache.weights.visit(layer.index, batch.loads.tolist(), sum(each.tokens for each in batch.routings))
+            return drive(layer.cache, layer.index, batch)
+        backward, hint = calls[0].method == BACKWARD, calls[0].ahead
+        ahead = layer.wanted_before() if backward else layer.announce(step, batch.routings[0], lambda _: hint)
+        return [_reply(calls[0], drive(layer.cache, layer.index, batch.executors[0], ahead=ahead))]
 
 
-def _run_alone(call: Call) -> Tensors:
-    bank, inputs = call.bank, _inputs(call)
-    if call.method == DECODE and bank.token_experts():
-        rows = bank.decode(inputs[0].numpy()[0], inputs[1].tolist()[0], call.ahead, _threads())
-        return {"rows": torch.from_numpy(rows.copy())}
-    if call.method == BACKWARD:
-        hidden, index, weights, dy = inputs
-        return _reply(call, *bank.backward(hidden, index, weights, dy, train=False))
-    bank.guess_next = lambda _: call.ahead
-    return _reply(call, bank.forward(*inputs))
+class _Batch:
+    """An executor that hands each expert to the executors of all the calls that chose it."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls, inputs = calls, [_inputs(call) for call in calls]
+        self.routings = [Routing(given[1], calls[0].layer.count) for given in inputs]
+        self.executors = list(map(_executor, calls, self.routings, inputs))
+        self.loads = np.sum([routing.loads for routing in self.routings], axis=0)
+        self.experts: Sequence[int] = np.flatnonzero(self.loads).tolist()
+
+    def divide(self, experts: list[int], slots: int) -> list[list[int]]:
+        return [[expert] for expert in experts]
+
+    def add_wave(self, wave: Sequence[Arrival]) -> None:
+        for routing, executor in zip(self.routings, self.executors, strict=True):
+            if routing.loads[wave[0].expert]:
+                executor.add_wave(wave)
+
+    def finish(self) -> list[Tensors]:
+        return [_reply(call, executor.finish()) for call, executor in zip(self._calls, self.executors, strict=True)]
 
 
-def _threads() -> int:
-    return cpu_kernels().use_threads(torch.get_num_threads())
+def _executor(call: Call, routing: Routing, inputs: list[Tensor]) -> Executor[Any]:
+    layer, (hidden, _, *rest) = call.layer, inputs
+    if call.method == DECODE and (kernel := layer.token_kernel()):
+        threads = cpu_kernels().use_threads(torch.get_num_threads())
+        return TokenExecutor(kernel, [Token(hidden.numpy()[0], routing.choices())], threads)
+    return (layer.backward_executor if call.method == BACKWARD else layer.forward_executor)(routing, hidden, *rest)
 
 
 def _inputs(call: Call) -> list[Tensor]:
-    """The arguments of the bank's method. Without the kernel, decoding is a forward pass with a token per expert."""
-    bank = call.bank
+    """The arguments of an executor. Without the kernel, decoding is a forward pass with a token per expert."""
+    layer = call.layer
     inputs = [call.tensors[name] for name in ("hidden", "index", "weights", "dy") if name in call.tensors]
-    if call.method == DECODE and not bank.token_experts():
+    if call.method == DECODE and not layer.token_kernel():
         hidden, index = inputs
         inputs = [hidden.repeat(index.shape[1], 1), index.T, hidden.new_ones(index.T.shape)]
-    return [tensor.to(bank.pager.planner.device) for tensor in inputs]
+    return [tensor.to(layer.cache.planner.device) for tensor in inputs]
 
 
-def _reply(call: Call, first: Tensor, d_weights: Tensor | None = None) -> Tensors:
-    first = first.to("cpu", call.tensors["hidden"].dtype)
-    if d_weights is None:
-        return {"output" if call.method == FORWARD else "rows": first}
+def _reply(call: Call, result: Gradients | Tensor | np.ndarray) -> Tensors:
+    hidden = call.tensors["hidden"]
+    if isinstance(result, np.ndarray):
+        return {"rows": torch.from_numpy(result[0])}
+    if isinstance(result, Tensor):
+        return {"output" if call.method == FORWARD else "rows": result.to("cpu", hidden.dtype)}
     weights = call.tensors["weights"]
-    return {"d_hidden": first, "d_weights": d_weights.view(weights.shape).to("cpu", weights.dtype)}
-
-
-class _Work:
-    """One call of a batch, taking its experts as they arrive."""
-
-    def __init__(self, call: Call) -> None:
-        self._call, bank = call, call.bank
-        hidden, index, *rest = _inputs(call)
-        self.routing = Routing(index, bank.count)
-        begin: Callable[..., Any] = grouped.begin_backward
-        if call.method != BACKWARD:
-            begin = _Token if grouped.token_kernel(bank, self.routing) else grouped.begin_forward
-        self._pass = begin(bank, self.routing, hidden, *rest)
-        self.add = self._pass.add
-
-    def reply(self) -> Tensors:
-        result = self._pass.finish()
-        return _reply(self._call, *(result if isinstance(result, tuple) else (result,)))
-
-
-class _Token:
-    """A lone token through the kernel. It finds each expert in the slot that the batch has pinned."""
-
-    def __init__(self, bank: ExpertLayer, routing: Routing, hidden: Tensor, weights: Tensor | None = None) -> None:
-        self._bank, self._routing, self._weights = bank, routing, weights
-        self._x = hidden[0].float().numpy()
-        self._rows = routing.new_rows(bank.output_size, torch.float32)
-
-    def add(self, expert: int, page: Tensors) -> None:
-        kernel = self._bank.token_experts()
-        assert kernel is not None
-        row = kernel.run(self._x, [expert], _threads())
-        self._rows[self._routing.choices().index(expert)] = torch.from_numpy(row[0])
-
-    def finish(self) -> Tensor:
-        return self._rows if self._weights is None else self._routing.combine(self._rows, self._weights)
+    d_weights = result[1].view(weights.shape).to("cpu", weights.dtype)
+    return {"d_hidden": result[0].to("cpu", hidden.dtype), "d_weights": d_weights}

@@ -38,11 +38,11 @@ def host(
 ) -> Hosted:
     """`options` are those of `build_paged`. Here `max_context` is the most tokens in one call."""
     loader = ModelLoader(source, trainable=None, **options)
-    pager, planner = loader.pager, loader.pager.planner
+    pager, planner = loader.pager, loader.pager.cache.planner
     if layers is not None:
         if layers[-1] >= planner.trunk.layers or not any(layer in layers for layer in pager.layers):
             raise PagemoeError(f"--layers must name layers with experts: {min(pager.layers)} to {max(pager.layers)}")
-        pager.leave_out(layer for layer in pager.layers if layer not in layers)
+        pager.cache.leave_out(layer for layer in pager.layers if layer not in layers)
     tokens, served = planner.max_context or DEFAULT_CALL_TOKENS, pager.local_layers()
     # The largest message is a backward call: two rows of at least fp32 for each token, and its routing.
     per_token = 2 * max(4, loader.dtype.itemsize) * served[0].input_size + 16 * planner.trunk.top_k
@@ -65,7 +65,7 @@ def host(
 
 def _plan(pager: ExpertPager, tokens: int, per_token: int) -> None:
     """No trunk is loaded, and there is neither attention nor a head. The queue takes the KV cache's place."""
-    planner = pager.planner
+    planner = pager.cache.planner
     queue = QUEUED_MESSAGES * _COPIES * per_token  # for each token that a call may have
     planner.trunk = replace(planner.trunk, nbytes=MAX_HEADER_BYTES, vocabulary=0, score_heads=0, cache_per_token=queue)
     smaller = [({"max_context": n}, Workload(tokens=n, context=n)) for n in halvings(tokens, least=64)]
@@ -75,11 +75,13 @@ def _plan(pager: ExpertPager, tokens: int, per_token: int) -> None:
 def _warm_up(pager: ExpertPager, progress: Progress | None) -> None:
     """So that the first call waits neither for the compiler nor, if every expert fits, for the disk."""
     layers = pager.local_layers()
-    keys = [key for bank in layers for key in bank.keys(range(bank.count))] if pager.holds_everything else []
-    with pager.in_use():
-        for done in pager.weights.preload(keys):
+    keys = [key for layer in layers for key in layer.keys(range(layer.count))] if pager.cache.holds_everything else []
+    with pager.cache.in_use():
+        for done in pager.cache.weights.preload(keys):
             if progress:
                 progress(done, len(keys))
     hidden, index = torch.zeros(1, layers[0].input_size), torch.zeros(1, 1, dtype=torch.int64)
     with torch.no_grad():
-        layers[0].forward(*(tensor.to(pager.planner.device) for tensor in (hidden, index, torch.ones(1, 1))))
+        layers[0].forward(
+            pager.step, *(tensor.to(pager.cache.planner.device) for tensor in (hidden, index, torch.ones(1, 1)))
+        )

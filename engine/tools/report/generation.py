@@ -21,7 +21,7 @@ def write_generation_report(path: Path, trace: Trace, generation: Generation, *,
         "tokens": f"{generation.prompt_tokens} + {len(generation.token_ids)}",
         "prefill": f"{generation.prefill_tok_s:.1f} tok/s",
         "decode": f"{generation.decode_tok_s:.1f} tok/s" if generation.decode_tok_s else "one token",
-        "slots": f"{stats.slots} for {trace.pager.experts} experts",
+        "slots": f"{stats.slots} for {trace.pager.cache.experts} experts",
         "hits": percent(stats.hit_rate),
         "read": format_size(stats.bytes_read),
         "stalled": f"{stats.stall_seconds:.1f} s",
@@ -58,10 +58,9 @@ def _what_memory_buys(trace: Trace, slots: int) -> Chart:
     visits = [visit for each in trace.passes[:_MOST_REPLAYED] for visit in each]
     prompt = len(trace.passes[0]) if len(trace.passes) > 1 else 0
     uses = sum(len(visit.experts) for visit in visits[prompt:])
-    sizes = sorted({slots, *(max(1, round(share * trace.pager.experts)) for share in _SHARES)})
+    sizes = sorted({slots, *(max(1, round(share * trace.pager.cache.experts)) for share in _SHARES)})
     rates = [sum(replay(visits, trace.counts, size, trace.warm)[prompt:]) / uses for size in sizes]
-    note = (
-        f"The reply's hit rate, replayed without prefetch. A slot takes {format_size(trace.pager.weights.slot_bytes)}."
-    )
+    slot = format_size(trace.pager.cache.weights.slot_bytes)
+    note = f"The reply's hit rate, replayed without prefetch. A slot takes {slot}."
     series = {"other slot counts": (sizes, rates), "this slot count": ([slots], [rates[sizes.index(slots)]])}
     return chart("What more memory buys", note, series, x_name="slots", y_label=percent)

@@ -1,12 +1,12 @@
 """Recording how a generation was routed, and replaying that through a page table of any size."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from pagemoe.experts.layer import ExpertLayer
 from pagemoe.experts.pager import ExpertPager
 from pagemoe.experts.routing import bucket
 from pagemoe.pager.layout import Key
@@ -23,14 +23,16 @@ class Visit(NamedTuple):
 
 
 class Trace:
-    """Watches a pager from now on. A pass begins at each visit to the first layer."""
+    """What a pager did while it was watched. A pass begins at each visit to the first layer."""
 
     def __init__(self, pager: ExpertPager) -> None:
-        self.pager, self.counts = pager, {layer: bank.count for layer, bank in pager.layers.items()}
-        self.warm = list(pager.weights.table.slot_of)
+        self.pager, self.counts = pager, {index: layer.count for index, layer in pager.layers.items()}
+        self.warm = list(pager.cache.weights.table.slot_of)
         self.passes: list[list[Visit]] = []
         self._states: list[tuple[int, list[int]]] = []
-        pager.observer = self._observe
+
+    def watching(self) -> AbstractContextManager[None]:
+        return self.pager.stepping(observer=self._observe)
 
     def misses_and_residents(self) -> tuple[np.ndarray, np.ndarray]:
         """Each pass's misses, and the experts of each layer that were resident when it ended."""
@@ -43,17 +45,17 @@ class Trace:
         with path.open("xb") as file:
             np.save(file, np.array(routes, np.int32) if routes else np.zeros((0, len(self.counts), 0), np.int32))
 
-    def _observe(self, bank: ExpertLayer, experts: list[int], loads: list[int], tokens: int) -> None:
-        if bank.previous is None:
+    def _observe(self, layer: int, experts: list[int], loads: list[int], tokens: int) -> None:
+        if layer == next(iter(self.counts)):
             self.passes.append([])
             self._states.append(self._state())
-        self.passes[-1].append(Visit(bank.layer, experts, [loads[expert] for expert in experts], tokens))
+        self.passes[-1].append(Visit(layer, experts, [loads[expert] for expert in experts], tokens))
 
     def _state(self) -> tuple[int, list[int]]:
         residents = dict.fromkeys(self.counts, 0)
-        for layer, _ in self.pager.weights.table.slot_of:
+        for layer, _ in self.pager.cache.weights.table.slot_of:
             residents[layer] += 1
-        return self.pager.weights.counters.misses, list(residents.values())
+        return self.pager.cache.weights.counters.misses, list(residents.values())
 
 
 def replay(visits: Iterable[Visit], counts: Mapping[int, int], slots: int, warm: Iterable[Key] = ()) -> list[int]:
@@ -67,17 +69,17 @@ def replay(visits: Iterable[Visit], counts: Mapping[int, int], slots: int, warm:
         table.visit(visit.layer, loads.tolist(), visit.tokens)
         order = sorted(zip([-bucket(load) for load in visit.loads], visit.experts, strict=True))  # as dispatch has it
         keys = table.resident_first((visit.layer, expert) for _, expert in order)
-        pinned: list[int] = []
+        referenced: list[int] = []
         hits.append(sum(key in table.slot_of for key in keys))
         for key in keys:
             if key not in table.slot_of:
-                if len(pinned) == slots:  # the next wave
-                    table.unref(pinned.pop(0))
+                if len(referenced) == slots:  # the next wave
+                    table.unref(referenced.pop(0))
                 victim = table.victim()
                 assert victim is not None
                 table.place(key, victim)
-            pinned.append(table.slot_of[key])
-            table.ref(pinned[-1])
-        for slot in pinned:
+            referenced.append(table.slot_of[key])
+            table.ref(referenced[-1])
+        for slot in referenced:
             table.unref(slot)
     return hits

@@ -1,0 +1,54 @@
+"""Every use of torch's private calls. When a release of it breaks pagemoe, the repair belongs here."""
+
+import copy
+import functools
+import platform
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+transforms_active = torch._C._are_functorch_transforms_active  # inside torch.func
+will_execute = torch._C._will_engine_execute_node  # whether the running backward pass reaches a node
+accumulating = torch.autograd._is_checkpoint_valid  # false under `torch.autograd.grad`, which fills no `.grad`
+no_function_modes = torch._C.DisableTorchFunction
+no_subclass_functions = torch._C.DisableTorchFunctionSubclass
+fused_adamw_ = torch._fused_adamw_
+GLOBAL_HOOK_TABLES = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+
+
+def in_backward() -> bool:
+    """True inside a backward pass, and so also while a checkpointed layer is recomputed."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def version_of(tensor: Tensor) -> int:
+    """Rises with each write in place."""
+    return tensor._version
+
+
+@functools.cache
+def cpu_has_bf16() -> bool:
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_hooks, module._forward_pre_hooks
+
+
+def member_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    return module._modules, module._parameters
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def with_children(module: nn.Module, replacements: Mapping[nn.Module | None, nn.Module]) -> nn.Module:
+    """A shallow copy in which some children are others."""
+    shell = copy.copy(module)
+    shell._modules = {name: replacements.get(child, child) for name, child in module._modules.items()}
+    return shell

@@ -1,0 +1,72 @@
+"""Continuing a run: the model, then the optimiser's state and the random state."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+
+from pagemoe.checkpoint.run import Run
+from pagemoe.models.restore import check_match, restore_module, restore_pages
+from pagemoe.models.saved_view import WRAPPER, SavedView
+from pagemoe.pager.errors import PagemoeError
+from pagemoe.pager.reader import StoredTensor
+from pagemoe.pager.spill_file import copy_rows
+from pagemoe.seeds import derive_seed
+from pagemoe.training.optimizer import PagedOptimizer
+from pagemoe.training.run_contents import random_state_name
+
+
+def view_for(run: Run, optimizer: PagedOptimizer) -> SavedView:
+    """The optimiser's module as this run saved it. Raises unless the run can be continued with them."""
+    trained_with, module = run.manifest.training["optimizer"], optimizer.view.module
+    if trained_with != optimizer.rule.describe():
+        raise PagemoeError(f"{run.folder} was trained with {trained_with}, not {optimizer.rule.describe()}")
+    # A run with no source may hold a wrapper with all of the built model inside it.
+    view = SavedView(module, whole=run.manifest.source is None and optimizer.view.built is not module)
+    if view.built is None or run.manifest.source is None:
+        return view
+    lora, saved = view.built.provenance.lora, run.files("trunk")[0][1]
+    if (run.manifest.lora and run.manifest.lora.scale) != (lora and lora.scale):
+        raise PagemoeError(f"{run.folder} has other LoRA settings than this model; build the model from the run")
+    for name, tensor in view.tensors().items():
+        if name not in saved and not name.startswith(WRAPPER) and not view.is_pristine(name, tensor):
+            raise PagemoeError(f"this model has changed {name}, which {run.folder} has not; use the run as the source")
+    return view
+
+
+def resume(run: Run, view: SavedView, optimizer: PagedOptimizer) -> None:
+    restore_module(run, view, partial(setattr, optimizer, "diverged", True))
+    optimizer.view, training = view, run.manifest.training
+    restore_pages(run, dict(enumerate(optimizer.pagers)), ("state",))
+    for pager, steps, saved_pager in zip(optimizer.pagers, optimizer.expert_steps, training["pagers"], strict=True):
+        steps.clear()
+        for index, values in saved_pager.items():
+            layer = pager.layers[int(index)]
+            steps |= {(layer.index, e): count for e, count in enumerate(values["steps"]) if count and e in layer.held}
+            owned = optimizer.parallel.owned(layer)  # a save adds up the uses of all ranks
+            layer.uses = [count if expert in owned else 0 for expert, count in enumerate(values["uses"])]
+            pager.cache.train_only(layer.index, values["chosen"])
+    saved = {name: tensor for _, tensors in run.files("trunk-state") for name, tensor in tensors.items()}
+    optimizer.state.clear()
+    trunk = optimizer.trunk()
+    for name, count in training["trunk_steps"].items():
+        if name not in trunk:
+            raise PagemoeError(f"{run.folder} trained {name}, which is frozen in this model")
+        if optimizer.share.steps(trunk[name]):
+            state = optimizer.trunk_state(trunk[name])
+            state["step"] = count
+            for key in state.keys() - {"step"}:
+                check_match(run, f"{name}.{key}", saved.get(f"{name}.{key}"), state[key])
+                copy_rows(state[key], saved[f"{name}.{key}"])
+    _restore_random_state(saved, optimizer.parallel.data_rank)
+    optimizer.diverged = False
+
+
+def _restore_random_state(saved: Mapping[str, StoredTensor], data_rank: int) -> None:
+    cpu, cuda = (saved.get(random_state_name(data_rank, device)) for device in ("cpu", "cuda"))
+    if cpu is None:  # the run had fewer ranks
+        torch.manual_seed(derive_seed(saved[random_state_name(0, "cpu")][...].numpy().tobytes().hex(), data_rank))
+        return
+    torch.set_rng_state(cpu[...])
+    if cuda is not None and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(cuda[...])
