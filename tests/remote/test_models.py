@@ -123,7 +123,7 @@ def test_with_no_server_and_no_disk_the_error_names_both(tiny, steady, fragile, 
     folder = shutil.copytree(tiny, tmp_path / "model")
     model = build(folder, None, remote=[fragile.address])
     logits_of(model)
-    model.pager.layers[0].forward = lambda hidden, *_: hidden  # it would meet the disk first
+    model.pager.layers[0].forward = lambda step, hidden, *_: hidden  # it would meet the disk first
     fragile.kill()
     os.truncate(folder / "model.safetensors", 100)
     with pytest.raises(PagemoeError, match=f"layer 1: {fragile.address}: UNAVAILABLE.*the disk: .*model.safetensors"):
