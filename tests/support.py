@@ -95,8 +95,8 @@ def load_stock(folder, experts="eager", **options):
     )
 
 
-def token_batch(seed=0, rows=2, length=9):
-    ids = torch.randint(0, 256, (rows, length), generator=torch.Generator().manual_seed(seed))
+def token_batch(seed=0, rows=2, length=9, device="cpu"):
+    ids = torch.randint(0, 256, (rows, length), generator=torch.Generator().manual_seed(seed)).to(device)
     return {"input_ids": ids, "labels": ids}
 
 
@@ -115,6 +115,10 @@ def paged_gradients(model):
 
 def snapshot(model):
     return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+def on_cpu(tensors):
+    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
 def assert_same_bits(found, expected):

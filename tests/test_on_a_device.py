@@ -3,10 +3,19 @@
 import pytest
 import torch
 from quant_support import packed
-from training_support import LORA, OwnModel, cli, metrics_of, micro_batches, text_file, train_words
+from training_support import TEXT, OwnModel, build, cli, metrics_of, micro_batches, text_file, train_words
 
 import pagemoe
-from support import FAMILIES, assert_same_bits, assert_within, load_stock, paged_gradients, save_stock, token_batch
+from support import (
+    FAMILIES,
+    assert_same_bits,
+    assert_within,
+    load_stock,
+    on_cpu,
+    paged_gradients,
+    save_stock,
+    token_batch,
+)
 
 pytestmark = [
     pytest.mark.parametrize(
@@ -27,25 +36,20 @@ def repeatable_attention():
         yield
 
 
-def moved(tensors, device="cpu"):
-    return {name: tensor.to(device, copy=True) for name, tensor in tensors.items()}
-
-
 def trainer_on(device, folder, method="all", *, resident=3, **settings):
-    lora = LORA if method == "lora" else None
-    model = pagemoe.build_paged(folder, device, resident=resident, trainable=method, lora=lora)
+    model = build(folder, method, device, resident=resident)
     return pagemoe.Trainer(model, pagemoe.TrainConfig(**{"lr": 0.01, "eps": 1e-4} | settings))
 
 
 def after_steps(trainer, steps, count=2):
     """The weights, once the trainer has come to this step."""
     for step in range(trainer.steps, steps):
-        trainer.train_step([moved(batch, trainer.model.device) for batch in micro_batches(step, count)])
-    return moved(trainer.model.state_dict())
+        trainer.train_step(micro_batches(step, count, trainer.model.device))
+    return on_cpu(trainer.model.state_dict())
 
 
 def generated(model, rows=1):
-    ids = token_batch(rows=rows, length=5)["input_ids"].to(model.device)
+    ids = token_batch(rows=rows, length=5, device=model.device)["input_ids"]
     options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
     return output.sequences.tolist(), torch.stack(output.logits).cpu()
@@ -57,8 +61,8 @@ def test_every_family_generates_and_has_the_gradients_of_the_cpu(tmp_path, cuda,
     for device in ("cpu", cuda):
         model = pagemoe.build_paged(folder, device, resident=2)
         tokens, logits = generated(model, rows=2)
-        model.train()(**moved(token_batch(), device)).loss.backward()
-        found[device] = tokens, logits, moved(paged_gradients(model))
+        model.train()(**token_batch(device=device)).loss.backward()
+        found[device] = tokens, logits, on_cpu(paged_gradients(model))
     assert model.device.type == "cuda" and found[cuda][0] == found["cpu"][0]
     assert_within(found[cuda][1:], found["cpu"][1:], 2e-5)
 
@@ -110,10 +114,10 @@ def test_a_quantised_store_generates_and_trains_adapters_as_on_the_cpu(tmp_path,
 
 
 def test_the_commands_give_the_results_of_the_cpu(tiny, tmp_path, cuda):
-    data, found = text_file(tmp_path), {}
+    data, found = text_file(tmp_path, TEXT[:100]), {}
     for device in ("cpu", cuda):
         run, on = tmp_path / device, ("--device", device, "--resident", 3, "--json")
-        assert cli(*train_words(tiny, data, run, "--steps", 2, "--val-split", 0.03, "--experts-top", 3, *on)).json
+        assert cli(*train_words(tiny, data, run, "--steps", 2, "--val-split", 0.2, "--experts-top", 3, *on)).json
         losses = [line[key] for line in metrics_of(run) for key in ("loss", "val_loss") if key in line]
         words = ("generate", run, "--prompt", "Line", "--max-new-tokens", 3, *on)
         found[device] = losses, cli(*words).json["token_ids"]

@@ -89,24 +89,25 @@ def flip_byte(path, offset):
     path.write_bytes(data)
 
 
-def build(folder, method="all", **options):
+def build(folder, method="all", device="cpu", **options):
     lora = LORA if method == "lora" else None
-    return pagemoe.build_paged(folder, "cpu", trainable=method, lora=lora, **options)
+    return pagemoe.build_paged(folder, device, trainable=method, lora=lora, **options)
 
 
-def micro_batches(step, count=2):
+def micro_batches(step, count=2, device="cpu"):
     """Each has a different number of labelled tokens."""
     generator, batches = torch.Generator().manual_seed(step), []
     for number in range(count):
         ids = torch.randint(0, 256, (1, 7), generator=generator)
-        batches.append({"input_ids": ids, "labels": ids.masked_fill(torch.arange(7) < 4 * (number % 2), -100)})
+        labels = ids.masked_fill(torch.arange(7) < 4 * (number % 2), -100)
+        batches.append({"input_ids": ids.to(device), "labels": labels.to(device)})
     return batches
 
 
 def train(model, steps=3, count=2, /, **settings):
     trainer = Trainer(model, pagemoe.TrainConfig(**{"lr": 0.01, "eps": 1e-4} | settings))
     for step in range(steps):
-        trainer.train_step(micro_batches(step, count))
+        trainer.train_step(micro_batches(step, count, next(model.parameters()).device))
     return trainer
 
 

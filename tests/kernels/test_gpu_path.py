@@ -1,6 +1,6 @@
 """Whole models through the code that a GPU takes: kernels, a host cache, copies that wait for events, offloading.
 
-Without a GPU the kernels are interpreted and `LateGpu` is the device.
+They run on the stand-in device. `test_cuda_training.py` does the like on a real one.
 """
 
 import threading
@@ -8,18 +8,24 @@ import weakref
 from unittest import mock
 
 import pytest
+import stand_in
 import torch
-from gpu_support import KERNEL_MARKS, ON_GPU, LateGpu, kernels_in_use
+from gpu_support import KERNEL_MARKS
+from quant_support import packed
 from training_support import build, micro_batches, optimizer_state, train
 
 from pagemoe.experts.executors import tiled_check
+from pagemoe.kernels import matrix
 from pagemoe.memory import plan as plans
 from pagemoe.memory.offload import Offload
+from pagemoe.pager.copy_engine import CudaCopyEngine
 from pagemoe.training import fused
 from support import (
     EXPERTS,
+    TOP_K,
     assert_same_bits,
     assert_within,
+    on_cpu,
     paged_gradients,
     resident_copy,
     resident_state,
@@ -28,7 +34,7 @@ from support import (
     token_batch,
 )
 
-pytestmark = [*KERNEL_MARKS, pytest.mark.skipif(ON_GPU, reason="test_cuda_training.py does this on the real device")]
+pytestmark = [*KERNEL_MARKS, pytest.mark.stand_in]
 
 SMALL = {"num_experts": 3, "hidden_size": 16, "head_dim": 4, "moe_intermediate_size": 7}
 
@@ -45,63 +51,76 @@ def deep(tmp_path_factory):
 
 
 @pytest.fixture
-def launched(monkeypatch):
+def counts(monkeypatch):
+    """The engine takes its kernels, without the checks that would double their time."""
     for module in (tiled_check, fused):
         monkeypatch.setattr(module, "checked", lambda *_: True)
-    with kernels_in_use() as launched:
-        yield launched
+    with stand_in.triton_capable(), stand_in.counting() as counts:
+        yield counts
+    assert all(copy.pinned and not copy.from_main_thread for copy in counts.transfers)
 
 
-def on_late_gpu(folder, method="all", **options):
-    model, gpu = build(folder, method, **options), LateGpu()
-    gpu.adopt(model.pager)
-    return model, gpu
+def on_device(folder, method="all", **options):
+    return build(folder, method, "cuda", **options)
+
+
+def directions(counts):
+    return [copy.direction for copy in counts.transfers]
 
 
 @pytest.mark.parametrize(("family", "method"), [("qwen3_moe", "lora"), ("gpt_oss", "all")])
 def test_logits_and_gradients_match_the_plain_path(tmp_path, monkeypatch, family, method):
     monkeypatch.setattr(tiled_check, "checked", tiled_check.checked if method == "all" else lambda kind: True)
     folder = save_stock(tmp_path, family, **(SMALL if method == "lora" else {"num_local_experts": 3}))
-    model, plain = (train(build(folder, method), 1, 1).model for _ in range(2))  # a step, so that adapters matter
-    with kernels_in_use() as launched:
-        (found := model(**token_batch())).loss.backward()
+    # A step first, so that adapters matter.
+    model, plain = (train(build(folder, method, device), 1, 1).model for device in ("cuda", "cpu"))
+    plain.load_state_dict(on_cpu(model.state_dict()))
+    with stand_in.triton_capable(), stand_in.counting() as counts:
+        (found := model(**token_batch(device="cuda"))).loss.backward()
     (expected := plain(**token_batch())).loss.backward()
-    assert_within(found.logits, expected.logits, 1e-5)
-    assert_within(paged_gradients(model), paged_gradients(plain), 1e-6)
-    assert "outer_kernel" in launched
+    assert_within(found.logits.cpu(), expected.logits, 1e-5)
+    assert_within(on_cpu(paged_gradients(model)), paged_gradients(plain), 1e-6)
+    assert "outer_kernel" in counts.kernels
 
 
-def test_training_matches_a_resident_model_and_has_the_same_bits_on_a_late_gpu(small, launched):
+def test_a_token_is_multiplied_straight_from_quantised_pages(tmp_path, monkeypatch):
+    source = save_stock(tmp_path / "source", num_hidden_layers=1, moe_intermediate_size=32)
+    store, token = packed(source, tmp_path / "store", "--quant", "int4"), torch.tensor([[7]])
+    expected = build(store, None)(token).logits
+    monkeypatch.setattr(matrix, "LEAST_WEIGHTS", 0)
+    with stand_in.counting() as counts:
+        assert_within(on_device(store, None, resident=1)(token.cuda()).logits.cpu(), expected, 1e-5)
+    assert counts.kernels["multiply_kernel"] >= 2 * TOP_K
+
+
+def test_training_matches_a_resident_model_and_has_the_same_bits_with_two_slots(small, counts):
     settings = {"optimizer": "adamw", "max_grad_norm": None}
-    trainer, reference = train(build(small), 2, 1, **settings), resident_copy(small)
+    trainer, reference = train(on_device(small), 2, 1, **settings), resident_copy(small)
     optimizer = torch.optim.AdamW(reference.parameters(), lr=0.01, eps=1e-4)
     for step in range(2):
         reference(**micro_batches(step, 1)[0]).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    assert_within(snapshot(trainer.model), resident_state(reference), 1e-5)
-    assert {"project_kernel", "outer_kernel", "adamw_kernel"} <= set(launched)
+    assert_within(on_cpu(trainer.model.state_dict()), resident_state(reference), 1e-5)
+    assert {"project_kernel", "outer_kernel", "adamw_kernel"} <= set(counts.kernels)
 
-    model, gpu = on_late_gpu(small, resident=2)
-    with gpu.running():
-        late = train(model, 2, 1, **settings)
-    assert_same_bits(snapshot(model), snapshot(trainer.model))
-    assert_same_bits(optimizer_state(late.optimizer), optimizer_state(trainer.optimizer))
-    assert {"up", "down"} == set(gpu.copies)
+    counts.transfers.clear()
+    paged = train(on_device(small, resident=2), 2, 1, **settings)
+    assert set(directions(counts)) == {"up", "down"}
+    assert_same_bits(snapshot(paged.model), snapshot(trainer.model))
+    assert_same_bits(optimizer_state(paged.optimizer), optimizer_state(trainer.optimizer))
 
 
-def test_stepping_in_backward_waits_for_the_kernels(small, launched):
+def test_stepping_in_backward_waits_for_the_kernels(small, counts):
     settings = {"optimizer": "adafactor", "step_in_backward": True, "max_grad_norm": 0.01}
-    model, gpu = on_late_gpu(small, "experts", resident=4)
-    with gpu.running():
-        train(model, 1, 1, **settings)
-    assert_same_bits(snapshot(model), snapshot(train(build(small, "experts"), 1, 1, **settings).model))
-    assert "adafactor_kernel" in launched
+    paged, resident = (train(on_device(small, "experts", resident=n), 1, 1, **settings).model for n in (4, None))
+    assert_same_bits(snapshot(paged), snapshot(resident))
+    assert "adafactor_kernel" in counts.kernels
 
 
 def test_each_layer_arrives_while_the_one_before_computes_and_only_once(deep, monkeypatch):
     monkeypatch.setattr(plans, "_SMALL_POOL_BYTES", 0)
-    model, _ = on_late_gpu(deep, resident=2 * EXPERTS)
+    model = on_device(deep, resident=2 * EXPERTS)
     trainer, pager, seen = train(model, 0), model.pager, []
     for each in pager.layers.values():
 
@@ -111,39 +130,39 @@ def test_each_layer_arrives_while_the_one_before_computes_and_only_once(deep, mo
             return backward(*arguments)
 
         each.backward = watched
-    trainer.backward(trainer(**token_batch(length=40)).loss)
+    trainer.backward(trainer(**token_batch(length=40, device="cuda")).loss)
     # Only the first layer was ever waited for, and each layer's gradients left as soon as they were whole.
     assert seen == [(set(), len(pager.layers[0].last_routed))] * 6
     used = [len(each.last_routed) for each in pager.layers.values()]
     assert pager.stats().misses <= 2 * sum(used) - used[-1]  # the last layer is still there for its backward
 
 
-def test_uploads_do_not_queue_behind_downloads(small):
-    model, gpu = on_late_gpu(small, resident=6)
-    pager, copy, uploaded = train(model, 0).model.pager, gpu.copy, threading.Event()
+def test_uploads_do_not_queue_behind_downloads(small, monkeypatch, counts):
+    pager, uploaded = train(on_device(small, resident=6), 0).model.pager, threading.Event()
+    copy, keys = CudaCopyEngine.copy, [(layer, expert) for layer in range(2) for expert in range(3)]
 
-    def blocked(target, source, after):
-        if gpu._pins_over(target):
+    def blocked(copy_engine, target, source, after):
+        if target.is_cpu:
             assert uploaded.wait(20)
-        copy(target, source, after)
+        copy(copy_engine, target, source, after)
 
-    gpu.copy, keys = blocked, [(layer, expert) for layer in range(2) for expert in range(3)]
+    monkeypatch.setattr(CudaCopyEngine, "copy", blocked)
     with pager.cache.in_use():
         with pager.cache.gradients.pool.stream(keys, write=True) as pages:
             assert len(list(pages)) == 6
         pager.cache.gradients.pool.write_back(keys)
         with pager.cache.weights.stream(keys) as pages:
-            assert len(list(pages)) == 6 and gpu.copies == ["up"] * 6
+            assert len(list(pages)) == 6 and directions(counts) == ["up"] * 6
     uploaded.set()
     pager.close()
-    assert gpu.copies[6:] == ["down"] * 6 and not gpu.pinned
+    assert directions(counts)[6:] == ["down"] * 6 and not stand_in.pinned
 
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_offloaded_activations_leave_the_device_and_change_nothing(deep, count):
     results, alive = [], []
     for offload in (False, True):
-        (model, gpu), inputs, counts = on_late_gpu(deep, resident=2 * EXPERTS), [], []
+        model, inputs, counts = on_device(deep, resident=2 * EXPERTS), [], []
         for layer in model.model.layers:
             layer.register_forward_hook(lambda _, __, y, inputs=inputs: inputs.append(weakref.ref(y.untyped_storage())))
         model.model.norm.register_forward_hook(lambda *_, i=inputs, c=counts: c.append(sum(bool(r()) for r in i)))
@@ -152,13 +171,13 @@ def test_offloaded_activations_leave_the_device_and_change_nothing(deep, count):
         alive.append(counts[0])
         assert model.pager.cache.planner.plan.together == count
         model.pager.close()
-        assert not gpu.pinned
+        assert not stand_in.pinned
     assert_same_bits(*results)
     assert alive[0] >= 5 * count and alive[1] <= count + 3
 
 
 def test_the_plan_has_a_cublas_workspace_for_each_thread_that_takes_turns(small):
-    plan = train(on_late_gpu(small, resident=3)[0], 1, 3).model.pager.cache.planner.plan
+    plan = train(on_device(small, resident=3), 1, 3).model.pager.cache.planner.plan
     assert plan.together == 3
     assert next(row.device for row in plan.rows if row.label == "waiting micro-batches") > 2 * (32 << 20)
 
@@ -173,11 +192,8 @@ def test_an_offload_works_where_memory_cannot_be_pinned():
 
 
 def test_an_offload_waits_for_the_kernel_that_writes_its_tensor(small):
-    model, gpu = on_late_gpu(small)
-    pager, hidden, go = train(model, 1, 1, offload_activations=True).model.pager, torch.zeros(7, 16), threading.Event()
-    gpu._stream.submit(lambda: (go.wait(20), hidden.fill_(3)))
-    hooks = pager.cache.offload.of(hidden)
-    parked = hooks.pack_hook(hidden)
-    threading.Timer(0.05, go.set).start()
-    returned = hooks.unpack_hook(parked)
+    offload = train(on_device(small), 1, 1, offload_activations=True).model.pager.cache.offload
+    hidden = torch.zeros(7, 16).to("cuda").fill_(3)  # the fill is only queued
+    hooks = offload.of(hidden)
+    returned = hooks.unpack_hook(hooks.pack_hook(hidden))
     assert returned.data_ptr() != hidden.data_ptr() and (returned == 3).all()

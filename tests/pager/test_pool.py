@@ -1,4 +1,4 @@
-"""The pool against a dict, with slow jobs, failing jobs and a simulated GPU."""
+"""The pool against a dict, with slow jobs, failing jobs and a device whose work runs late."""
 
 import errno
 import random
@@ -6,8 +6,8 @@ import time
 from itertools import islice
 
 import pytest
+import stand_in
 import torch
-from fake_link import FakeCopyEngine
 
 from pagemoe.pager.copy_engine import CudaCopyEngine
 from pagemoe.pager.disk_tier import LayerPages
@@ -19,7 +19,7 @@ from pagemoe.pager.origins import ComputedPage
 from pagemoe.pager.pool import Pool
 from pagemoe.pager.workers import Workers
 
-CPU, COUNT = torch.device("cpu"), 5
+CPU, GPU, COUNT = torch.device("cpu"), torch.device("cuda", 0), 5
 KEYS = [(layer, expert) for layer in range(3) for expert in range(COUNT)]
 
 
@@ -31,38 +31,6 @@ class SlowWorkers(Workers):
     def submit(self, work, after, **options):
         delay = self.rng.choice([0, 0, 0, 0.001])
         return super().submit(lambda: (time.sleep(delay), work())[1], after, **options)
-
-
-class Immediate:
-    """Compute that has run by the time its call returns."""
-
-    copy_engine = None
-
-    def __init__(self, device=CPU):
-        self.device = device
-
-    def launch(self, kernel):
-        kernel()
-
-    def synchronize(self):
-        pass
-
-
-class FakeGpu(FakeCopyEngine):
-    """Kernels run late and in order on a thread, so a copy that ignores an event meets the wrong bytes."""
-
-    device = CPU
-
-    def __init__(self, seed):
-        super().__init__()
-        self.copy_engine, self._rng = self, random.Random(seed)
-
-    def launch(self, kernel):
-        delay = self._rng.choice([0, 0, 0.001])
-        self._stream.submit(lambda: (time.sleep(delay), kernel()))
-
-    def synchronize(self):
-        self.mark().result()
 
 
 def filled(value, broken=()):
@@ -100,18 +68,23 @@ def make_pool(tmp_path):
         workers.close()
 
 
-@pytest.fixture(params=["cpu", "fake gpu"])
-def compute(request):
-    return Immediate() if request.param == "cpu" else FakeGpu(0)
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.stand_in)])
+def device(request):
+    return torch.device(request.param)
 
 
-def values_in(tensors):
-    return set(torch.cat([tensor.flatten() for tensor in tensors.values()]).tolist())
+def link_to(device):
+    return None if device.type == "cpu" else CudaCopyEngine(device)
+
+
+def joined(tensors):
+    """On a GPU this only queues a kernel, so a copy that does not wait for that meets the wrong bytes."""
+    return torch.cat([tensor.flatten() for tensor in tensors.values()])
 
 
 def read(pool, key):
     with pool.stream([key]) as pages:
-        return values_in(next(pages).tensors)
+        return set(joined(next(pages).tensors).tolist())
 
 
 def write(pool, key, value):
@@ -119,13 +92,12 @@ def write(pool, key, value):
         filled(value).fill(next(pages).tensors)
 
 
-def exercise(pool, compute, seed):
+def exercise(pool, device, seed):
     rng, model, seen, wanted = random.Random(seed), {key: original(key) for key in KEYS}, [], []
+    copy_engine = link_to(device)
 
     def resize():
-        pool.allocate(
-            rng.choice([1, 2, 3, 7]), compute.device, copy_engine=compute.copy_engine, frames=rng.choice([1, 2, 5, 15])
-        )
+        pool.allocate(rng.choice([1, 2, 3, 7]), device, copy_engine=copy_engine, frames=rng.choice([1, 2, 5, 15]))
 
     def stream(keys, writing, value):
         with pool.stream(keys, write=writing, window=rng.choice([None, 1, 2])) as pages:
@@ -134,10 +106,10 @@ def exercise(pool, compute, seed):
                 assert (page.key, page.fresh) == (key, model[key] is None)
                 if not page.fresh:
                     wanted.append((key, {model[key]}))
-                    compute.launch(lambda page=page: seen.append((page.key, values_in(page.tensors))))
+                    seen.append((page.key, joined(page.tensors)))
                 if writing:
                     model[key] = value
-                    compute.launch(lambda page=page: filled(value).fill(page.tensors))
+                    filled(value).fill(page.tensors)
 
     resize()
     for step in range(100, 350):
@@ -160,44 +132,44 @@ def exercise(pool, compute, seed):
         else:
             resize()
         pool.table.check()
-    compute.synchronize()
-    assert seen == wanted
+    assert [(key, set(values.tolist())) for key, values in seen] == wanted
     assert {key: read(pool, key) if pool.exists(key) else {None} for key in KEYS} == {k: {model[k]} for k in KEYS}
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_random_use_agrees_with_a_dict(make_pool, seed):
-    exercise(make_pool(seed), Immediate(), seed)
+    exercise(make_pool(seed), CPU, seed)
 
 
+@pytest.mark.stand_in
 @pytest.mark.parametrize("seed", range(8))
 def test_copies_through_the_host_cache_never_race_compute(make_pool, seed):
-    pool, gpu = make_pool(seed), FakeGpu(seed)
-    exercise(pool, gpu, seed)
+    with stand_in.counting() as counts:
+        exercise(pool := make_pool(seed), GPU, seed)
     pool.close()
-    assert not gpu.pinned
+    assert {(copy.pinned, copy.from_main_thread) for copy in counts.transfers} == {(True, False)}
+    assert not stand_in.pinned
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("seed", range(3))
 def test_random_use_on_a_gpu_agrees_with_a_dict(make_pool, seed):
-    compute = Immediate(torch.device("cuda", 0))
-    compute.copy_engine = CudaCopyEngine(compute.device)
-    exercise(make_pool(seed), compute, seed)
+    exercise(make_pool(seed), GPU, seed)
 
 
-def test_only_dirty_pages_are_written_and_only_once(make_pool, compute):
+def test_only_dirty_pages_are_written_and_only_once(make_pool, device):
     pool = make_pool()
-    pool.allocate(1, CPU, copy_engine=compute.copy_engine, frames=1)
+    pool.allocate(1, device, copy_engine=link_to(device), frames=1)
     write(pool, (0, 0), 99)
     for key in 2 * KEYS[:10]:
         read(pool, key)
     assert pool.counters.bytes_written == pool.layers[0].layout.nbytes
 
 
+@pytest.mark.stand_in
 def test_the_host_cache_spares_the_disk(make_pool):
     pool = make_pool()
-    pool.allocate(1, CPU, copy_engine=FakeGpu(0), frames=COUNT)
+    pool.allocate(1, GPU, copy_engine=link_to(GPU), frames=COUNT)
     for key in KEYS[:COUNT]:
         write(pool, key, 50 + key[1])
     assert [read(pool, key) for key in KEYS[:COUNT]] == [{50 + expert} for expert in range(COUNT)]
@@ -214,10 +186,10 @@ def test_statistics_tell_hits_from_misses_and_prefetches(make_pool):
     assert (found.hits, found.misses, found.prefetched, found.prefetch_hits, found.peak_resident) == (1, 2, 2, 1, 3)
 
 
-def test_a_failed_read_is_raised_harms_no_other_page_and_can_be_retried(make_pool, compute):
+def test_a_failed_read_is_raised_harms_no_other_page_and_can_be_retried(make_pool, device):
     broken = {3}
     pool = make_pool(broken=broken)
-    pool.allocate(2, CPU, copy_engine=compute.copy_engine, frames=3)
+    pool.allocate(2, device, copy_engine=link_to(device), frames=3)
     write(pool, (0, 0), 99)
     pool.prefetch([(0, 3)])
     assert [read(pool, (1, expert)) for expert in range(3)] == [{10}, {11}, {12}]
@@ -228,12 +200,12 @@ def test_a_failed_read_is_raised_harms_no_other_page_and_can_be_retried(make_poo
     assert (read(pool, (0, 3)), read(pool, (0, 0))) == ({3}, {99})
 
 
-def test_a_page_that_could_not_be_written_is_never_replaced_by_its_stale_copy(make_pool, compute, monkeypatch):
+def test_a_page_that_could_not_be_written_is_never_replaced_by_its_stale_copy(make_pool, device, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     pool = make_pool()
-    pool.allocate(1, CPU, copy_engine=compute.copy_engine, frames=1)
+    pool.allocate(1, device, copy_engine=link_to(device), frames=1)
     write(pool, (0, 0), 99)
     monkeypatch.setattr(DataFile, "write", full)
     for key in [(0, 1), (0, 0)]:
@@ -241,12 +213,12 @@ def test_a_page_that_could_not_be_written_is_never_replaced_by_its_stale_copy(ma
             read(pool, key)
 
 
-def test_a_workdir_that_cannot_be_made_loses_no_page(make_pool, compute, monkeypatch):
+def test_a_workdir_that_cannot_be_made_loses_no_page(make_pool, device, monkeypatch):
     def refuse(*_, **__):
         raise OSError(errno.EACCES, "Permission denied")
 
     pool = make_pool()
-    pool.allocate(1, CPU, copy_engine=compute.copy_engine, frames=1)
+    pool.allocate(1, device, copy_engine=link_to(device), frames=1)
     write(pool, (0, 0), 99)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="Permission"):
         patch.setattr(DataFile, "scratch", refuse)
@@ -254,10 +226,11 @@ def test_a_workdir_that_cannot_be_made_loses_no_page(make_pool, compute, monkeyp
     assert (read(pool, (0, 1)), read(pool, (0, 0))) == ({1}, {99})
 
 
+@pytest.mark.stand_in
 def test_the_host_keeps_the_pages_that_the_slots_do_not(make_pool):
     """Page 0 is used twice as often as the others, and so never leaves its slot. They must share the frames."""
     pool = make_pool()
-    pool.allocate(2, CPU, copy_engine=FakeGpu(0), frames=3)
+    pool.allocate(2, GPU, copy_engine=link_to(GPU), frames=3)
     for rounds in (30, 5):
         before = pool.counters.misses, dict.fromkeys(pool.host.table.slot_of)
         for expert in rounds * [1, 2, 3]:

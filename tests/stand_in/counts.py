@@ -18,7 +18,9 @@ class Counts:
     """Launches and syncs are by the `module:line` in pagemoe or transformers that caused them."""
 
     launches: Counter = field(default_factory=Counter)  # of torch's operations, copies and Triton's kernels
-    syncs: Counter = field(default_factory=Counter)  # waits for the device, but for a worker thread's on an event
+    syncs: Counter = field(
+        default_factory=Counter
+    )  # waits for the device. One on an event counts only on the main thread
     kernels: Counter = field(default_factory=Counter)  # Triton's, by name
     transfers: list = field(default_factory=list)  # between host and device, on any stream but the default one
 

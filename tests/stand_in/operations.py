@@ -10,7 +10,6 @@ import weakref
 from contextlib import contextmanager
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stand_in import counts
 from stand_in.memory import CPU_KERNEL, host_view, is_pinned, on_device, place, poisoned, resize
@@ -92,12 +91,13 @@ def _dispatch(operation, *args, **kwargs):
     _refuse_mixing(operation, args, kwargs, written)
     counts.count("launches")
     stream, syncs = current_stream(), _needs_the_host(operation, args)
-    host_args, host_kwargs = tree_map_only(torch.Tensor, _for_the_cpu, (_numbers_restored(operation, args), kwargs))
+    host_args = _mapped(_for_the_cpu, _numbers_restored(operation, args))
+    host_kwargs = {name: _mapped(_for_the_cpu, value) for name, value in kwargs.items()}
     if "device" in kwargs:
         host_kwargs["device"] = torch.device("cpu")
     work, random = functools.partial(operation, *host_args, **host_kwargs), _is_random(operation)
     outputs = (written[0] if len(written) == 1 else tuple(written)) if operation._schema.returns else None
-    if written and all(tensor.numel() for tensor in tree_leaves(written)) and not (syncs or random):
+    if written and all(tensor.numel() for tensor in _leaves(written)) and not (syncs or random):
         stream.enqueue(work)
         return outputs
     if syncs:
@@ -105,13 +105,24 @@ def _dispatch(operation, *args, **kwargs):
     stream.run()
     if not written:
         with _drawing_on_the_device(random):
-            return tree_map_only(torch.Tensor, on_device, work())
+            return _mapped(on_device, work())
     with _drawing_on_the_device(random), plain_cpu():
         work()
     for (i, name), tensor in zip(_written(operation), written, strict=True):
         if not tensor.numel():  # the operation has given it a size
             place(tensor, host_args[i] if i < len(args) else host_kwargs[name])
     return outputs
+
+
+def _leaves(values):
+    """This and `_mapped` stand for torch's pytrees, which would take a third of the time."""
+    return [leaf for value in values for leaf in (value if isinstance(value, list | tuple) else (value,))]
+
+
+def _mapped(function, value):
+    if isinstance(value, list | tuple):
+        return type(value)(_mapped(function, item) for item in value)
+    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 def _numbers_restored(operation, args):
@@ -134,9 +145,9 @@ def _for_the_cpu(tensor):
 def _refuse_mixing(operation, args, kwargs, written):
     """As on CUDA, a CPU tensor may be a scalar that is only read, or an index into a device tensor."""
     indexing = operation.overloadpacket in _INDEXING
-    leaves = tree_leaves((args[:1] + args[2:] if indexing else args, kwargs))
+    leaves = _leaves((*(args[:1] + args[2:] if indexing else args), *kwargs.values()))
     stray = any(isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.dim() for leaf in leaves)
-    if stray or any(tensor.is_cpu for tensor in tree_leaves(written)):
+    if stray or any(tensor.is_cpu for tensor in _leaves(written)):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {operation} got cuda:0 and cpu")
     if any(isinstance(leaf, torch._C.Generator) and leaf._cdata not in _device_generators for leaf in leaves):
         raise RuntimeError(f"Expected a 'cuda' device type for generator, but {operation} got 'cpu'")

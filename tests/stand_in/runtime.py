@@ -93,7 +93,7 @@ def _launch(kernel, grid, *arguments, **constants):
 @contextmanager
 def triton_capable():
     """Report an Ampere card. The default is an older one, for which the engine leaves out the slow kernels."""
-    from pagemoe.kernels.selfcheck import runs_triton
+    from pagemoe.kernels.backends import runs_triton
 
     runs_triton.cache_clear()
     try:
