@@ -3,6 +3,7 @@
 from contextlib import closing
 
 import pytest
+import torch
 from serving_support import random_prompt, stock_tokens
 
 import pagemoe
@@ -15,8 +16,8 @@ from pagemoe.serving.sampler import SamplingParams
 from support import save_stock
 
 
-def generated(model, prompt, count):
-    params = SamplingParams(max_new_tokens=count)
+def generated(model, prompt, count, **options):
+    params = SamplingParams(max_new_tokens=count, **options)
     return generate_text(model, byte_tokenizer(), prompt, params, lambda _: None, raw=True).token_ids
 
 
@@ -46,3 +47,16 @@ def test_phimoe_is_computed_again_where_its_rotary_embedding_changes(tmp_path):
     model, prompt = pagemoe.build_paged(tmp_path, "cpu"), random_prompt(5, 0)
     with closing(model.pager):
         assert generated(model, prompt, 16) == stock_tokens(tmp_path, prompt, 16)
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in ("stand_in", "cuda")]
+)
+def test_on_a_device_a_seed_gives_the_sample_of_transformers_generate(kind, tiny):
+    model, prompt = pagemoe.build_paged(tiny, "cuda", resident=3), random_prompt(5, 0)
+    model.generation_config.update(suppress_tokens=[7], min_new_tokens=3, do_sample=True, top_p=0.9)
+    with closing(model.pager):
+        found = generated(model, prompt, 4, seed=2, repetition_penalty=1.3, logit_bias={7: 9.0})
+        torch.manual_seed(2)
+        expected = model.generate(torch.tensor([prompt], device="cuda"), max_new_tokens=4, repetition_penalty=1.3)
+    assert prompt + found == expected[0].tolist()
