@@ -13,7 +13,7 @@ from pagemoe.cli.generate import write
 from pagemoe.cli.options import COUNT, Text, model_options, sampling_options, take_given
 from pagemoe.cli.output import Bars, note
 from pagemoe.cli.signals import handling
-from pagemoe.options import Sampling
+from pagemoe.options import SamplingParams
 from pagemoe.pager.errors import PagemoeError
 
 if TYPE_CHECKING:
@@ -33,9 +33,8 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must 
 def command(source: str, system: str | None, max_new_tokens: int | None, **options: Any) -> None:
     """Talk to a model in the terminal."""
     from pagemoe.serving.conversation import Conversation
-    from pagemoe.serving.sampler import SamplingParams
 
-    params = SamplingParams(**take_given(Sampling, options))
+    params = SamplingParams(**take_given(SamplingParams, options))
     with closing(open_service(source, options)) as service:
         conversation = Conversation(service, system, params, max_new_tokens)
         if sys.stdin.isatty():

@@ -13,6 +13,7 @@ from pagemoe.cli import train
 from pagemoe.cli.generate import write
 from pagemoe.cli.options import COUNT, PATH, SEED, ListCommand, data_option, json_option
 from pagemoe.cli.output import note, report_pager, result
+from pagemoe.options import SamplingParams
 
 _PROMPT = "The "
 
@@ -73,7 +74,6 @@ def _sample(title: str, model: Any, seed: int) -> str:
     from pagemoe.chat.prompts import encode_prompt
     from pagemoe.checkpoint.folder import load_tokenizer
     from pagemoe.serving.generation import generate_text
-    from pagemoe.serving.sampler import SamplingParams
 
     def show(text: str) -> None:  # an untrained model emits control characters, which a terminal would obey
         write("".join(c if c.isprintable() or c == "\n" else "?" for c in text))

@@ -19,7 +19,7 @@ from pagemoe.cli.options import (
 )
 from pagemoe.cli.output import Bars, note, result
 from pagemoe.cli.ranks import expert_parallel_option, joined, refuse_on_ranks, report_ranks, timeout_option
-from pagemoe.options import Sampling
+from pagemoe.options import SamplingParams
 from pagemoe.pager.errors import PagemoeError
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 @click.option("--prompt", type=Text(), required=True, help="The user's message, or with --raw the text to continue.")
 @click.option("--system", type=Text(), help="A system message for the chat template.")
 @click.option("--raw", is_flag=True, help="Do not apply the chat template.")
-@field_option(Sampling, "max_new_tokens", COUNT, "The most tokens to generate.")
+@field_option(SamplingParams, "max_new_tokens", COUNT, "The most tokens to generate.")
 @sampling_options
 @click.option(
     "--record-routes", type=PATH, metavar="FILE", help="Save each decoded token's experts to a new .npy file."
@@ -57,7 +57,6 @@ def _generate(
     from pagemoe.memory.needs import Workload
     from pagemoe.memory.plan import halvings
     from pagemoe.serving.generation import generate_text
-    from pagemoe.serving.sampler import SamplingParams
     from pagemoe.tools.report.generation import write_generation_report
     from pagemoe.tools.report.page import check_target
     from pagemoe.tools.report.trace import Trace
@@ -68,7 +67,7 @@ def _generate(
         raise PagemoeError("--report shows the local pager, which served experts bypass; leave out --remote")
     for path in filter(None, (routes, report)):  # first, so that a bad path costs no generation
         check_target(path, replace_report=path is report)
-    sampling = SamplingParams(**take_given(Sampling, options))
+    sampling = SamplingParams(**take_given(SamplingParams, options))
     loader = ModelLoader(source, trainable=None, **options)
     parallel.place(loader.pager)
     parallel.agree({"SOURCE": loader.source.fingerprint()})
@@ -95,20 +94,22 @@ def _generate(
     trace = Trace(model.pager) if routes or report else None
     raw = raw or not tokenizer.chat_template
     with trace.watching() if trace else nullcontext():
-        generation = parallel.lead(model, partial(generate_text, model, tokenizer, ids, sampling, write, raw=raw))
-    if generation is None:
+        reply = parallel.lead(model, partial(generate_text, model, tokenizer, ids, sampling, write, raw=raw))
+    if reply is None:
         report_ranks(model.pager)
         return
     write("\n")
     if trace and routes:
         trace.save_routes(routes)
     if trace and report:
-        write_generation_report(report, trace, generation, source=source, prompt=prompt)
+        write_generation_report(report, trace, reply, source=source, prompt=prompt)
         note(f"Wrote {report}")
     remember(loader.checkpoint, model.pager)
-    decode = f", decode {generation.decode_tok_s:.1f} tok/s" if generation.decode_tok_s else ""
-    note(f"{len(ids)} + {len(generation.token_ids)} tokens: prefill {generation.prefill_tok_s:.1f} tok/s{decode}")
-    result(vars(generation) | report_ranks(model.pager), None, as_json=as_json)
+    decode = f", decode {reply.decode_tok_s:.1f} tok/s" if reply.decode_tok_s else ""
+    note(f"{len(ids)} + {reply.generated} tokens: prefill {reply.prefill_tok_s:.1f} tok/s{decode}")
+    values = {"text": reply.text, "token_ids": reply.tokens[len(ids) :], "prompt_tokens": len(ids)}
+    speeds = {"prefill_tok_s": reply.prefill_tok_s, "decode_tok_s": reply.decode_tok_s}
+    result(values | speeds | report_ranks(model.pager), None, as_json=as_json)
 
 
 def write(text: str) -> None:

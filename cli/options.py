@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from pagemoe.options import DTYPES, METHODS, MOMENT_DTYPES, OPTIMIZERS, Recipe, Sampling
+from pagemoe.options import DTYPES, METHODS, MOMENT_DTYPES, OPTIMIZERS, Recipe, SamplingParams
 from pagemoe.remote.settings import TOKEN_VARIABLE, Address
 
 Function = Callable[..., Any]
@@ -120,7 +120,7 @@ model_options = combined(
     ),
 )
 
-_sampling = functools.partial(field_option, Sampling)
+_sampling = functools.partial(field_option, SamplingParams)
 sampling_options = combined(
     _sampling("temperature", NUMBER, "0 is greedy. By default, sampling follows the model's generation config."),
     _sampling("top_k", click.IntRange(min=0), "Sample among this many tokens; 0 means all."),

@@ -1,8 +1,8 @@
 """The settings a user gives, with their defaults. Light to import, so that the CLI can read them."""
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass, fields
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from pagemoe.pager.errors import PagemoeError
@@ -177,7 +177,7 @@ class Parallelism:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling:
+class SamplingParams:
     """None leaves a setting to the model's generation config."""
 
     max_new_tokens: int = 256
@@ -186,6 +186,11 @@ class Sampling:
     top_p: float | None = None
     repetition_penalty: float | None = None
     seed: int | None = None
+    min_p: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name in ("temperature", "top_p", "repetition_penalty"):

@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pagemoe.checkpoint.folder import load_tokenizer
-from pagemoe.serving.sampler import Sampler, SamplingParams
+from pagemoe.options import SamplingParams
+from pagemoe.serving.sampler import Sampler
 from pagemoe.serving.sequence import End
 from support import load_stock
 

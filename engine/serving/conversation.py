@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pagemoe.chat.messages import Message
 from pagemoe.chat.replies import ReplyParser
-from pagemoe.serving.sampler import SamplingParams
+from pagemoe.options import SamplingParams
 from pagemoe.serving.sequence import Event, Sequence
 from pagemoe.serving.service import Service
 
@@ -22,7 +22,6 @@ class Conversation:
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self._history: list[Message] = []
         self._asked: list[Message] = []
-        self._reply: list[str] = []
         self.dropped = 0  # messages, by the last `ask`
 
     def reset(self) -> None:
@@ -39,21 +38,15 @@ class Conversation:
             if len(prompt) <= room:
                 break
             room = min(room, context // 2)  # dropping any turn loses the cache, so make room for several more
-
-        def emit(event: Event) -> None:
-            if isinstance(event, str):
-                self._reply.append(event)
-            show(event)
-
         params = replace(self._params, max_new_tokens=min(self._limit or context, prompts.reply_limit(prompt, None)))
-        sequence = self._service.new_sequence(prompt, params, emit, parser=ReplyParser(rendered))
+        sequence = self._service.new_sequence(prompt, params, show, parser=ReplyParser(rendered))
         self._service.scheduler.submit([sequence])
-        self._asked, self._reply, self.dropped = asked[dropped:], [], dropped
+        self._asked, self.dropped = asked[dropped:], dropped
         return sequence
 
     def finish(self, sequence: Sequence) -> str:
         """Run the model until the reply ends, and say why it did. A turn that gave no text is forgotten."""
         reason = self._service.scheduler.finish(sequence)
-        if reply := "".join(self._reply):
-            self._history = [*self._asked, {"role": "assistant", "content": reply}]
+        if sequence.text:
+            self._history = [*self._asked, {"role": "assistant", "content": sequence.text}]
         return reason

@@ -1,7 +1,5 @@
 """Choosing one sequence's tokens. Each sequence has its own generator, so its batch-mates never move its draws."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,19 +7,10 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from pagemoe.checkpoint import internals
-from pagemoe.options import Sampling
+from pagemoe.options import SamplingParams
 from pagemoe.pager.errors import PagemoeError
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature overflows
-
-
-@dataclass(frozen=True, kw_only=True)
-class SamplingParams(Sampling):
-    min_p: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    stop: tuple[str, ...] = ()
 
 
 class Sampler:

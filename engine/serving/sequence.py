@@ -13,8 +13,9 @@ from transformers import Cache, PreTrainedTokenizerBase
 from pagemoe.chat.replies import Piece, ReplyParser, split_at
 from pagemoe.chat.text_decoder import TextDecoder
 from pagemoe.chat.tool_calls import ToolCall
+from pagemoe.options import SamplingParams
 from pagemoe.serving.prefix_cache import Prefix
-from pagemoe.serving.sampler import Sampler, SamplingParams
+from pagemoe.serving.sampler import Sampler
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Sequence:
         self.cache: Cache | None = None
         self.cached = 0  # tokens in `cache`
         self.reused = 0  # tokens of the prompt that an earlier request had computed
+        self.text = ""  # of the reply, without reasoning or tool calls
         self.cancelled = False
         self.ended: End | None = None
         self.first_token_seconds = self._last_token_seconds = 0.0  # since it was made
@@ -67,6 +69,10 @@ class Sequence:
     @property
     def prefix(self) -> Prefix:
         return Prefix(self.tokens[: self.cached], self.cache)
+
+    @property
+    def prefill_tok_s(self) -> float:
+        return self.prompt_length / self.first_token_seconds
 
     @property
     def decode_tok_s(self) -> float | None:
@@ -101,7 +107,9 @@ class Sequence:
         stopped, final = stopped or stop is not None, final or stop is not None
         for piece in self._parser.feed(text, final=final) if self._parser else filter(None, [text]):
             self._emit(piece)
-            if isinstance(piece, ToolCall):
+            if isinstance(piece, str):
+                self.text += piece
+            elif isinstance(piece, ToolCall):
                 self._called = True
                 if self._single_call:
                     return End("tool_calls")

@@ -11,8 +11,8 @@ from pagemoe.decode.warm_start import remember, warm_up
 from pagemoe.loader.build import ModelLoader
 from pagemoe.memory.needs import Workload
 from pagemoe.memory.plan import halvings
+from pagemoe.options import SamplingParams
 from pagemoe.pager.errors import PagemoeError
-from pagemoe.serving.sampler import SamplingParams
 from pagemoe.serving.scheduler import Limits, Scheduler
 from pagemoe.serving.sequence import Event, Sequence
 

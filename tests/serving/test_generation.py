@@ -10,15 +10,15 @@ import pagemoe
 from pagemoe.checkpoint import internals
 from pagemoe.checkpoint.byte_tokenizer import byte_tokenizer
 from pagemoe.decode.structure import watch
+from pagemoe.options import SamplingParams
 from pagemoe.serving.generation import generate_text
 from pagemoe.serving.prefix_cache import Prefix
-from pagemoe.serving.sampler import SamplingParams
 from support import save_stock
 
 
 def generated(model, prompt, count, **options):
     params = SamplingParams(max_new_tokens=count, **options)
-    return generate_text(model, byte_tokenizer(), prompt, params, lambda _: None, raw=True).token_ids
+    return generate_text(model, byte_tokenizer(), prompt, params, lambda _: None, raw=True).tokens[len(prompt) :]
 
 
 @pytest.mark.families

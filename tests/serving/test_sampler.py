@@ -4,8 +4,9 @@ import pytest
 import torch
 from serving_support import drain, random_prompt, reply_of, stock, stock_tokens, submit
 
+from pagemoe.options import SamplingParams
 from pagemoe.pager.errors import PagemoeError
-from pagemoe.serving.sampler import Sampler, SamplingParams
+from pagemoe.serving.sampler import Sampler
 
 GREEDY_CONFIGS = [
     {"no_repeat_ngram_size": 1},

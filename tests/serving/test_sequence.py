@@ -6,7 +6,7 @@ import torch
 from pagemoe.chat.replies import Reasoning, ReplyParser
 from pagemoe.chat.tool_calls import ToolCall
 from pagemoe.checkpoint.byte_tokenizer import END_ID, byte_tokenizer
-from pagemoe.serving.sampler import SamplingParams
+from pagemoe.options import SamplingParams
 from pagemoe.serving.sequence import Sequence
 from support import load_stock
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from pagemoe.chat.replies import Reasoning, ReplyParser
 from pagemoe.chat.tool_calls import ToolCall
+from pagemoe.options import SamplingParams
 from pagemoe.serving.http.protocol import MOST_CHOICES, ChatRequest, CompletionRequest, Refusal
-from pagemoe.serving.sampler import SamplingParams
 from pagemoe.serving.sequence import End, Event, Sequence
 from pagemoe.serving.service import Service
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pagemoe.serving.generation import Generation
+from pagemoe.serving.sequence import Sequence
 from pagemoe.tools.report.charts import Chart, HeatMap, averaged, chart, heat_map, percent, plain, use_map
 from pagemoe.tools.report.page import write_page
 from pagemoe.tools.report.trace import Trace, replay
@@ -15,12 +15,12 @@ _MOST_REPLAYED = 512  # passes, which bounds the time that a report takes
 _SHARES = (1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
 
 
-def write_generation_report(path: Path, trace: Trace, generation: Generation, *, source: str, prompt: str) -> None:
+def write_generation_report(path: Path, trace: Trace, reply: Sequence, *, source: str, prompt: str) -> None:
     stats, (misses, residents) = trace.pager.stats(), trace.misses_and_residents()
     facts = {
-        "tokens": f"{generation.prompt_tokens} + {len(generation.token_ids)}",
-        "prefill": f"{generation.prefill_tok_s:.1f} tok/s",
-        "decode": f"{generation.decode_tok_s:.1f} tok/s" if generation.decode_tok_s else "one token",
+        "tokens": f"{reply.prompt_length} + {reply.generated}",
+        "prefill": f"{reply.prefill_tok_s:.1f} tok/s",
+        "decode": f"{reply.decode_tok_s:.1f} tok/s" if reply.decode_tok_s else "one token",
         "slots": f"{stats.slots} for {trace.pager.cache.experts} experts",
         "hits": percent(stats.hit_rate),
         "read": format_size(stats.bytes_read),
@@ -42,7 +42,7 @@ def write_generation_report(path: Path, trace: Trace, generation: Generation, *,
             label=lambda count: f"{plain(count)} experts",
         ),
     ]
-    texts = {"Prompt": prompt, "Reply": generation.text}
+    texts = {"Prompt": prompt, "Reply": reply.text}
     write_page(path, title=f"Generating with {source}", facts=facts, figures=figures, texts=texts)
 
 
