@@ -5,7 +5,7 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,6 +14,9 @@ from pagemoe.cli.generate import write
 from pagemoe.cli.options import COUNT, PATH, SEED, ListCommand, data_option, json_option
 from pagemoe.cli.output import note, report_pager, result
 from pagemoe.options import SamplingParams
+
+if TYPE_CHECKING:
+    from pagemoe.loader.model import PagedCausalLM
 
 _PROMPT = "The "
 
@@ -70,7 +73,7 @@ def command(data: tuple[Path, ...], out: Path | None, steps: int, seed: int, as_
     return status
 
 
-def _sample(title: str, model: Any, seed: int) -> str:
+def _sample(title: str, model: "PagedCausalLM", seed: int) -> str:
     from pagemoe.chat.prompts import encode_prompt
     from pagemoe.checkpoint.folder import load_tokenizer
     from pagemoe.serving.generation import generate_text

@@ -218,7 +218,7 @@ def uses_eager_attention(model: PreTrainedModel) -> bool:
 
 
 def logits_processors(
-    model: Any, prompt: Tensor, options: Mapping[str, Any]
+    model: transformers.PreTrainedModel, prompt: Tensor, options: Mapping[str, Any]
 ) -> list[Callable[[Tensor, Tensor], Tensor]]:
     """What `model.generate(prompt, **options)` would apply to each token's scores, in order."""
     with quiet():

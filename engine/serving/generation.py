@@ -1,17 +1,17 @@
 """A single reply, streamed."""
 
 from collections.abc import Callable
-from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from pagemoe.loader.model import PagedCausalLM
 from pagemoe.options import SamplingParams
 from pagemoe.serving.scheduler import Limits, Scheduler
 from pagemoe.serving.sequence import Event, Sequence
 
 
 def generate_text(
-    model: Any,
+    model: PagedCausalLM,
     tokenizer: PreTrainedTokenizerBase,
     prompt: list[int],
     params: SamplingParams,

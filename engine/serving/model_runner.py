@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from pagemoe.checkpoint import internals
+from pagemoe.loader.model import PagedCausalLM
 
 # A layer may mix tokens in places that cannot be seen from outside, so families are admitted by name, and each is
 # tested against its stock forward. The sequences of any other model take turns.
@@ -35,6 +36,7 @@ FAMILIES = (
     "qwen3_next",
 )
 _LENGTH_DEPENDENT_ROPES = ("dynamic", "longrope")  # these would follow the longest sequence in the pass
+_Part = tuple[slice, Cache | None]  # a sequence's place among the pass's tokens, and its cache
 
 
 @dataclass
@@ -47,7 +49,7 @@ class Segment:
 
 
 class ModelRunner:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PagedCausalLM) -> None:
         self._model = model
         self._cache_name = internals.cache_argument(inspect.signature(model.forward).parameters)
         rope = getattr(getattr(model.base_model, "rotary_emb", None), "rope_type", None)
@@ -83,7 +85,7 @@ class ModelRunner:
             return self._model(**inputs, use_cache=False, logits_to_keep=row(ends) - 1).logits[0]
 
     @contextmanager
-    def _mixing_apart(self, parts: list[tuple[slice, Cache | None]]) -> Iterator[None]:
+    def _mixing_apart(self, parts: list[_Part]) -> Iterator[None]:
         try:
             for mixer in self._mixers:
                 mixer.forward = partial(_mix_each, mixer.forward, mixer.layer_idx, parts)
@@ -99,11 +101,7 @@ def _takes_cache(module: nn.Module) -> bool:
 
 
 def _mix_each(
-    forward: Callable[..., Any],
-    layer: int,
-    parts: list[tuple[slice, Cache | None]],
-    hidden_states: Tensor,
-    **arguments: Any,
+    forward: Callable[..., Any], layer: int, parts: list[_Part], hidden_states: Tensor, **arguments: Any
 ) -> Any:
     outputs, name = [], internals.cache_argument(arguments)
     for part, cache in parts:

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from pagemoe.checkpoint import internals
+from pagemoe.loader.model import PagedCausalLM
 from pagemoe.options import SamplingParams
 from pagemoe.pager.errors import PagemoeError
 
@@ -17,7 +18,7 @@ class Sampler:
     """Picks the tokens that transformers' `generate` would: it has the same logits processors, on the same device."""
 
     def __init__(
-        self, model: Any, tokenizer: PreTrainedTokenizerBase, params: SamplingParams, prompt: list[int]
+        self, model: PagedCausalLM, tokenizer: PreTrainedTokenizerBase, params: SamplingParams, prompt: list[int]
     ) -> None:
         options = _options(model.generation_config, tokenizer, params)
         self.end_tokens = frozenset(options["eos_token_id"] or ())

@@ -2,13 +2,14 @@
 
 import threading
 from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from pagemoe.checkpoint import internals
 from pagemoe.experts.module import experts_in
+from pagemoe.loader.model import PagedCausalLM
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.serving.model_runner import ModelRunner, Segment
 from pagemoe.serving.prefix_cache import Prefix, PrefixCache, common_start
@@ -39,7 +40,7 @@ class _Abandoned(PagemoeError):
 class Scheduler:
     """One thread calls `step` or `finish`. Any thread may `submit`, and read the public attributes."""
 
-    def __init__(self, model: Any, limits: Limits, *, interruptible: bool = True) -> None:
+    def __init__(self, model: PagedCausalLM, limits: Limits, *, interruptible: bool = True) -> None:
         """Stopping a pass half-way takes hooks on the model, and a new hook discards its captured graphs."""
         self.limits, self.totals = limits, Counter[str]()
         self.running: list[Sequence] = []  # oldest first
@@ -108,7 +109,7 @@ class Scheduler:
             raise sequence.ended.error
         return sequence.ended.reason
 
-    def _cost(self, holders: list[Sequence | Prefix]) -> int:
+    def _cost(self, holders: Iterable[Sequence | Prefix]) -> int:
         return sum(len(holder.tokens) + self._state_tokens for holder in holders)
 
     def _admit(self) -> None:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from torch import Tensor
 from transformers import Cache, PreTrainedTokenizerBase
@@ -13,6 +12,7 @@ from transformers import Cache, PreTrainedTokenizerBase
 from pagemoe.chat.replies import Piece, ReplyParser, split_at
 from pagemoe.chat.text_decoder import TextDecoder
 from pagemoe.chat.tool_calls import ToolCall
+from pagemoe.loader.model import PagedCausalLM
 from pagemoe.options import SamplingParams
 from pagemoe.serving.prefix_cache import Prefix
 from pagemoe.serving.sampler import Sampler
@@ -34,7 +34,7 @@ class Sequence:
         self,
         prompt: list[int],
         params: SamplingParams,
-        model: Any,
+        model: PagedCausalLM,
         tokenizer: PreTrainedTokenizerBase,
         emit: Callable[[Event], None],
         *,
