@@ -180,6 +180,17 @@ def write_durably(path: Path, data: bytes) -> None:
         file.close()
 
 
+def replace_file(path: Path, data: bytes) -> None:
+    """Readers see the old content or the new, never a part. It is not made durable."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def sync_folder(folder: Path) -> None:
     """Make the names in `folder` durable. Windows has no such call, and does not need one."""
     if sys.platform != "win32":

@@ -15,6 +15,7 @@ from pagemoe.experts.pager import ExpertPager
 from pagemoe.memory.machine import cache_folder
 from pagemoe.models.paged import PagedModel
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.pager.files import replace_file
 from pagemoe.pager.layout import Key
 from pagemoe.pager.page_table import HALF_LIFE_TOKENS
 
@@ -47,15 +48,8 @@ def remember(checkpoint: Checkpoint, pager: ExpertPager) -> None:
     for index, layer in pager.layers.items():
         kept = earlier[index] * min(1.0, most / earlier[index].sum()) if earlier else 0.0
         uses[index] = np.round(kept + np.array(layer.uses), 1).tolist()
-    path = record_path(checkpoint)
-    draft = path.with_suffix(f".{os.getpid()}")
     with contextlib.suppress(OSError):  # a read-only or full cache costs only the warm start
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_text(json.dumps({"version": _VERSION, "uses": uses}), encoding="utf-8")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        replace_file(record_path(checkpoint), json.dumps({"version": _VERSION, "uses": uses}).encode())
 
 
 def hottest(uses: dict[int, np.ndarray], count: int) -> dict[Key, float]:

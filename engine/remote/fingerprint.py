@@ -14,6 +14,7 @@ from pagemoe.experts.layer import ExpertLayer
 from pagemoe.experts.maths import LORA_A, LORA_B
 from pagemoe.memory.machine import cache_folder
 from pagemoe.pager.buffers import bytes_of
+from pagemoe.pager.files import replace_file
 from pagemoe.pager.stats import Counters
 
 _VERSION = 1  # of the recipe below, which clients and servers must share
@@ -88,7 +89,4 @@ def _recall(path: Path) -> str | None:
 def _remember(path: Path, digest: str) -> None:
     with contextlib.suppress(OSError):  # a read-only or full cache costs only the reading
         if _recall(path) != digest:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_suffix(f".{os.getpid()}")
-            draft.write_bytes(bytes.fromhex(digest))
-            draft.replace(path)
+            replace_file(path, bytes.fromhex(digest))

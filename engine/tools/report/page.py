@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.pager.files import replace_file
 from pagemoe.tools.report.charts import Chart, HeatMap
 
 _SIGNATURE = b'<!DOCTYPE html>\n<meta name="generator" content="pagemoe">'
@@ -37,9 +38,4 @@ def write_page(
         lstrip_blocks=True,
     )
     page = environment.get_template("page.html").render(title=title, facts=facts, figures=figures, texts=texts)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_bytes(page.encode("utf-8", "backslashreplace"))  # a file name need not be Unicode
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    replace_file(path, page.encode("utf-8", "backslashreplace"))  # a file name need not be Unicode
