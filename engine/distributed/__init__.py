@@ -1,1 +1,1 @@
-"""One model on several ranks, over torch.distributed. The rest of the engine sees only `team.ParallelContext`."""
+"""One model on several ranks, over torch.distributed. The rest of the engine sees only a `ParallelContext`."""

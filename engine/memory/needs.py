@@ -50,7 +50,7 @@ class Workload:
     context: int = 0  # tokens in the KV cache
     scoring: bool = False  # passes compute a loss
     training: Training | None = None
-    micro_batches: int = 1  # that may take turns at each layer
+    micro_batches: int = 1  # that may be interleaved
     offload: bool = False  # checkpointed activations are kept on the host. It means nothing on a CPU
 
 
@@ -77,7 +77,7 @@ class Trunk:
         return tokens * self.hidden * self.itemsize
 
     def waiting_bytes(self, workload: Workload, experts: int) -> int:
-        """What a micro-batch holds between layers, while others take their turns. A layer has `experts`."""
+        """What a micro-batch holds between layers, while the others go through one. A layer has `experts`."""
         assert workload.training is not None
         routing = self.layers * workload.tokens * (16 * self.top_k + 12 * experts)  # choices, and the routers' losses
         mask = workload.tokens * min(workload.tokens, 2 * DEFAULT_CONTEXT) * self.itemsize

@@ -13,7 +13,7 @@ from pagemoe.pager.workers import THREADS
 from pagemoe.units import MIB, format_size, parse_resident
 
 WINDOW = 6  # slots that keep a pool's transfers overlapped with compute
-_MOST_TOGETHER = 32  # micro-batches that take turns. Each has a thread
+_MOST_TOGETHER = 32  # micro-batches that are interleaved. Each has a thread
 _THREAD_BYTES = 16 * MIB  # its stack, its heap's slack and the matrix library's buffers
 _WORKSPACE_BYTES = 33 * MIB  # that cuBLAS keeps on a GPU for each thread. This is Hopper's size, and the largest
 _DISK_COST = 10  # of a byte, against one that crosses only a GPU's link

@@ -57,7 +57,7 @@ class Replanner:
             self.device, self._machine = device, None
 
     def begin_training(self, training: Training | None = None, *, tokens: int = 0, micro_batches: int = 1) -> None:
-        """Make room for training on at least `micro_batches` that may take turns, each of at least `tokens`."""
+        """Make room for training on at least `micro_batches` that may be interleaved, each of at least `tokens`."""
         current = self.workload if self.workload.training else Workload()
         training = training or current.training or self.default_training()
         if training is not current.training or tokens > current.tokens or micro_batches > current.micro_batches:

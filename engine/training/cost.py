@@ -23,7 +23,7 @@ class DiskCost:
         spilled = {kind: total * plan.spills(kind) for kind, total in size.items()}
         trunk, trunk_state = sum(spec.nbytes for spec in training.trunk), sum(map(training.state_bytes, training.trunk))
         trunk_gradients = trunk * plan.spill_trunk_gradients
-        # Micro-batches that take turns add to an expert's gradient while it is in its slot.
+        # Micro-batches that are interleaved add to an expert's gradient while it is in its slot.
         gradients = spilled["gradients"] * plan.rounds(micro_batches) + trunk_gradients * micro_batches
         rest = spilled[trained] + spilled["state"] + trunk_state * plan.spill_trunk_state
         return cls(
