@@ -76,7 +76,8 @@ def test_train_saves_the_run_of_one_process(worlds, tiny, tmp_path, size, flags,
     found = first_only(worlds[size](command, *words_for(tiny, tmp_path, "run", *more, *flags)))
     for key in ("step", "loss", "val_loss", "initial_val_loss"):
         assert found[key] == pytest.approx(expected[key], abs=1e-5)
-    assert len(found["ranks"]) == size
+    keys = {"slots", "hit_rate", "bytes_read", "stall_seconds", "peak_rss_mib", "bytes_written"}
+    assert len(found["ranks"]) == size and all(keys <= rank.keys() for rank in found["ranks"])
     assert_same_run(tmp_path / "run", tmp_path / "alone")
     logs = [[(line["step"], line.get("tokens")) for line in metrics_of(tmp_path / run)] for run in ("run", "alone")]
     assert logs[0] == logs[1]

@@ -20,7 +20,8 @@ _installed = False
 def delegate(item):
     """Unless this is the child, have the child set up and run this test."""
     if not _installed:
-        item.setup, item.runtest = lambda: None, functools.partial(_ask_child, item)
+        item.fixturenames = ["private_cache"]  # the fork server may start now, and its children keep this environment
+        item.runtest = functools.partial(_ask_child, item)
 
 
 @functools.cache
