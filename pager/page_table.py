@@ -21,6 +21,8 @@ class PageTable:
 
     def __init__(self, slots: int = 0) -> None:
         self._rates: dict[int, np.ndarray] = {}
+        # By layer, the address of each page that compiled code may read without asking, or 0. See `Pool.publish`.
+        self.addresses: dict[int, np.ndarray] = {}
         self.reset(slots)
 
     def reset(self, slots: int) -> None:
@@ -33,6 +35,8 @@ class PageTable:
         self._worth = np.full(slots, _FREE)
         self._layer = np.full(slots, -1)
         self._expert = np.zeros(slots, np.int64)
+        for addresses in self.addresses.values():
+            addresses[:] = 0
 
     def visit(self, layer: int, loads: Sequence[float], tokens: int) -> None:
         """Record that `loads[e]` of `tokens` tokens chose expert `e`. Ends the protection that `expect` gave."""
@@ -68,7 +72,7 @@ class PageTable:
         previous = self.key_of[slot]
         assert key not in self.slot_of and not self._refs[slot] and previous not in self.dirty
         if previous is not None:
-            del self.slot_of[previous]
+            self.drop(previous)
         self.slot_of[key], self.key_of[slot] = slot, key
         self._layer[slot], self._expert[slot] = key
         rates = self._rates.get(key[0])
@@ -80,6 +84,8 @@ class PageTable:
         if slot is not None:
             self.dirty.discard(key)
             self.key_of[slot], self._layer[slot], self._worth[slot] = None, -1, _FREE
+            if key[0] in self.addresses:
+                self.addresses[key[0]][key[1]] = 0
 
     def ref(self, slot: int) -> None:
         self._refs[slot] += 1

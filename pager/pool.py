@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 
 from pagemoe.pager.copy_engine import CopyEngine
@@ -137,6 +138,20 @@ class Pool:
             return None
         self.counters.hits += len(keys)
         return slots
+
+    def addresses(self, layer: int) -> np.ndarray:
+        """Where each of a layer's published pages is, or 0. It is always the same array, and eviction updates it."""
+        if layer not in self.table.addresses:
+            self.table.addresses[layer] = np.zeros(self.layers[layer].count, np.int64)
+        return self.table.addresses[layer]
+
+    def publish(self, layer: int, experts: Iterable[int]) -> None:
+        """Enter in `addresses` those of these pages that are whole in their slots, and whose use would be a hit."""
+        addresses, slot_of = self.addresses(layer), self.table.slot_of
+        for expert in experts:
+            key = layer, expert
+            if key in slot_of and key not in self._speculative and self.slots[slot_of[key]].job is None:
+                addresses[expert] = self.slots[slot_of[key]].address
 
     def preload(self, keys: Sequence[Key]) -> Iterator[int]:
         """Read pages into the free slots of an idle pool, yielding how many have arrived. They are not uses."""
