@@ -89,7 +89,7 @@ def _check(model: "PagedCausalLM", show: Show) -> dict[str, Any]:
                 "the model loads, but its logits are not finite; try `pagemoe verify` or another --dtype"
             )
     dtype = str(model.provenance.dtype).removeprefix("torch.")
-    stored = next((layer.maths.format.name for layer in pager.layers.values() if layer.maths.format), dtype)
+    stored = next((format.name for layer in pager.layers.values() if (format := layer.maths.quantised)), dtype)
     show(
         f"{model.config.model_type} in {dtype} on {model.device}: {pager.cache.experts} {stored} experts of "
         f"{format_size(pager.cache.weights.slot_bytes)} in {len(pager.layers)} layers. The forward pass is sound."

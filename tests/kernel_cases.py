@@ -23,7 +23,7 @@ def case(name, rows=263, columns=352):
     if name in DENSE:
         return Matrix(normal(rows, columns).to(getattr(torch, name)))
     format = CASES[name]
-    data = integers(0, 256, rows, columns // format.per_byte)
+    data = integers(0, 256, rows, format.specs(rows, columns)[0].shape[1])
     if name == "int8":
         return Matrix(data.view(torch.int8), normal(rows, 1) / 100, format)
     if name == "int4":
@@ -41,10 +41,16 @@ def exact_weights(matrix):
     return decode(matrix.format.name, matrix.data, matrix.scales, matrix.format.block)
 
 
-def assert_product(found, x, weights, rounding=0.0):
-    """Within a few fp32 roundings of the sum of the terms' sizes, and `rounding` of the result."""
+def assert_product(found, x, weights, rounding=0.0, span=None):
+    """Within a few fp32 roundings of the sum of the terms' sizes, and `rounding` of the result.
+
+    With a `span`, each input may also be off by half a step of a 16-bit integer that reaches its span's largest.
+    """
     x = x.detach().double()
     expected = x @ weights.T
     assert found.shape == expected.shape
     allowed = 5e-7 * (x.abs() @ weights.abs().T) + rounding * expected.abs()
+    if span:
+        steps = torch.cat([part.abs().amax(1, keepdim=True).expand_as(part) for part in x.split(span, 1)], 1) / 32767
+        allowed += steps / 2 @ weights.abs().T
     assert ((found.double() - expected).abs() <= allowed).all()

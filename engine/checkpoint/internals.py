@@ -19,7 +19,7 @@ from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 from pagemoe.experts.maths import ExpertMaths, swiglu
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.header import Spec
-from pagemoe.quant.formats import Format
+from pagemoe.quant.formats import LayerFormat
 
 Step = Callable[[list[Tensor]], list[Tensor]]
 
@@ -83,7 +83,7 @@ def stock_experts(model: nn.Module) -> dict[str, Any]:
     return {name: m for name, m in model.named_modules() if hasattr(m, "is_transposed") and hasattr(m, "has_gate")}
 
 
-def maths_of(stock: Any, lora_scale: float = 0.0, format: Format | None = None) -> ExpertMaths:
+def maths_of(stock: Any, lora_scale: float = 0.0, format: LayerFormat = None) -> ExpertMaths:
     activation = stock._apply_gate if stock.has_gate else stock.act_fn
     silu = type(getattr(stock, "act_fn", None)).__name__ in ("SiLU", "SiLUActivation")
     return ExpertMaths(
@@ -92,8 +92,7 @@ def maths_of(stock: Any, lora_scale: float = 0.0, format: Format | None = None) 
         activation=swiglu if silu and getattr(activation, "__name__", "") == "_default_apply_gate" else activation,
         transposed=stock.is_transposed,
         lora_scale=lora_scale,
-        format=format,
-    )
+    ).with_format(format)
 
 
 def post_norm_of(stock: Any) -> Callable[[Tensor, Tensor], Tensor] | None:

@@ -19,7 +19,7 @@ from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout
 from pagemoe.pager.origins import Assembly, Origin, SpilledPage, StoredPage
 from pagemoe.pager.reader import StoredTensor
-from pagemoe.quant.formats import SCALES, Format, Int8, Mxfp4
+from pagemoe.quant.formats import SCALES, Format, Int8, LayerFormat, Mxfp4, format_for
 from pagemoe.quant.published import Quantised, dense_view
 
 
@@ -28,7 +28,7 @@ class StoredLayer:
     name: str  # of the experts module
     index: int  # of its decoder layer
     pages: LayerPages
-    format: Format | None
+    format: LayerFormat
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,15 @@ class StoredModel:
     trunk: dict[str, Any]  # each is read by indexing with `...`
 
 
-def page_specs(dense: Mapping[str, Spec], format: Format | None, transposed: bool) -> dict[str, Spec]:
+def page_specs(dense: Mapping[str, Spec], format: LayerFormat, transposed: bool) -> dict[str, Spec]:
     """A page's tensors once its matrices are in `format`."""
     specs = {}
     for name, spec in dense.items():
-        if format is None or name.endswith(BIAS):
+        if name.endswith(BIAS) or (own := format_for(format, name)) is None:
             specs[name] = spec
         else:
-            specs[name], specs[name + SCALES] = format.specs(*spec.shape[:: -1 if transposed else 1])
+            parts = own.specs(*spec.shape[:: -1 if transposed else 1])
+            specs |= {name + suffix: part for suffix, part in zip(own.suffixes, parts, strict=True)}
     return specs
 
 

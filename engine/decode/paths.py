@@ -10,6 +10,7 @@ from pagemoe.experts.pager import ExpertPager
 from pagemoe.kernels.backends import turned_off
 from pagemoe.kernels.matrix import KINDS
 from pagemoe.models.paged import PagedModel
+from pagemoe.quant.codes import OTHER
 
 MOST_SEQUENCES = 16
 _HEAD_SIZES = (16, 32, 64, 128)
@@ -52,6 +53,8 @@ def obstacle(model: PagedModel) -> str | None:
         return "the experts have adapters; `pagemoe build --out` merges them"
     if [len(experts_in(layer)) for layer in model.model.layers] != [1] * len(layers):
         return "some layers have no experts"
+    if any(format and format.code == OTHER for layer in layers for format in layer.maths.formats):
+        return "its experts' format has no GPU kernel"
     if any(layer.maths.activation is not swiglu for layer in layers):
         return "the experts are not SwiGLU"
     if model.dtype not in KINDS:

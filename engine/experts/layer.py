@@ -62,6 +62,7 @@ class ExpertLayer:
         self.uses = [0] * self.count  # tokens routed to each expert so far
         self.last_routed: list[int] = []
         self.version = 0  # rises whenever weights change
+        self.dtype = torch.float32  # the model's, which says whether kernels may round activations
         self._token_kernel: TokenKernel | None = None
 
     @property
@@ -172,9 +173,10 @@ class ExpertLayer:
         """The CPU kernel for single tokens, if these experts suit it."""
         if self.cache.planner.device.type != "cpu" or self.is_reference:
             return None
-        if self._token_kernel is None or self._token_kernel.layout is not self.layout:
-            self._token_kernel = TokenKernel(self.maths, self.layout)
-        return self._token_kernel if self._token_kernel.usable else None
+        known = self._token_kernel
+        if known is None or known.layout is not self.layout or known.dtype != self.dtype:
+            self._token_kernel = known = TokenKernel(self.maths, self.layout, self.dtype)
+        return known if known.usable else None
 
     @contextmanager
     def every_page(self) -> Iterator[Iterator[Tensors]]:

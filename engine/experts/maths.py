@@ -1,7 +1,7 @@
 """What one expert computes, forward and backward, on the tensors of its page."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from pagemoe.kernels.precision import add_into, add_product, at_least_fp32, prod
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import Tensors
 from pagemoe.pager.pool import Page
-from pagemoe.quant.formats import SCALES, Format
+from pagemoe.quant.formats import Format, LayerFormat, format_for
 
 Activation = Callable[[Tensor], Tensor]
 # A projection's other tensors are named by a suffix. A is [rank, in] and B is [out, rank], as in PEFT.
@@ -42,22 +42,39 @@ class ExpertMaths:
     activation: Activation = swiglu
     transposed: bool = False  # weights are stored [in, out]
     lora_scale: float = 0.0
-    format: Format | None = None  # of the weights, if they are quantised
+    formats: tuple[Format | None, ...] = ()  # of each projection's weights, if any is quantised
 
     @property
     def projections(self) -> tuple[str, ...]:
         return (self.first, self.last) if self.first else (self.last,)
 
+    @property
+    def quantised(self) -> Format | None:
+        """The first format, if there is any."""
+        return next(filter(None, self.formats), None)
+
+    def format_of(self, name: str) -> Format | None:
+        return self.formats[self.projections.index(name)] if self.formats else None
+
+    def with_format(self, format: LayerFormat) -> "ExpertMaths":
+        formats = tuple(format_for(format, name) for name in self.projections)
+        return replace(self, formats=formats if any(formats) else ())
+
+    def quantised_tensors(self) -> list[str]:
+        """The names of those of a page's tensors that belong to a format."""
+        formats = zip(self.projections, self.formats, strict=False)
+        return [name + suffix for name, format in formats if format for suffix in format.suffixes]
+
     def shape(self, specs: Mapping[str, Spec], name: str) -> tuple[int, int]:
         """A projection's outputs and inputs."""
+        if format := self.format_of(name):
+            return format.shape(specs[name])
         rows, columns = specs[name].shape
-        if self.format is not None:
-            return rows, columns * self.format.per_byte
         return (columns, rows) if self.transposed else (rows, columns)
 
     def matrix(self, page: Tensors, name: str) -> Matrix:
-        if self.format is not None:
-            return Matrix(page[name], page[name + SCALES], self.format)
+        if format := self.format_of(name):
+            return Matrix.of(format, [page[name + suffix] for suffix in format.suffixes])
         return Matrix(page[name].T if self.transposed else page[name])
 
     def forward(self, page: Tensors, x: Tensor) -> Tensor:
@@ -87,10 +104,11 @@ class ExpertMaths:
 
     def merged(self, page: Tensors, dtype: torch.dtype) -> Tensors:
         """The page as the stock model holds it: dequantised, and with any adapters folded in."""
-        weights = {name: tensor for name, tensor in page.items() if not name.endswith((LORA_A, LORA_B, SCALES))}
-        for name in self.projections if self.lora_scale or self.format else ():
+        scales = set(self.quantised_tensors()) - set(self.projections)
+        weights = {name: t for name, t in page.items() if name not in scales and not name.endswith((LORA_A, LORA_B))}
+        for name in self.projections if self.lora_scale or self.quantised else ():
             matrix = self.matrix(page, name)
-            weight = matrix.dense(at_least_fp32(dtype)) if self.format else matrix.data
+            weight = matrix.dense(at_least_fp32(dtype)) if matrix.format else matrix.data
             if self.lora_scale:
                 weight = weight + self.lora_scale * (page[name + LORA_B] @ page[name + LORA_A])
             weights[name] = (weight.T if self.transposed else weight).to(dtype)

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from pagemoe.experts.function import run_experts
 from pagemoe.experts.layer import Dispatcher
-from pagemoe.experts.maths import BIAS
 from pagemoe.experts.pager import ExpertPager
 from pagemoe.experts.zero_grad import GradientFlag
 from pagemoe.memory.machine import free_ram, resolve_device
@@ -31,6 +30,7 @@ class ExpertsModule(nn.Module):
         super().__init__()
         self.pager, self.layer, self.local, self.anchor = pager, layer, pager.layers[layer], anchor
         self.num_experts, self.pages_in_state_dict = self.local.count, True
+        self.local.dtype = anchor.dtype
         pager.cache.gradients.flags[layer] = GradientFlag(flag)
 
     @property
@@ -88,7 +88,8 @@ class ExpertsModule(nn.Module):
             self.anchor.data = fn(self.anchor.data)
         if (self.anchor.dtype, self.anchor.device) != (before.dtype, before.device):
             layer = self.pager.cache.weights.layers[self.layer]
-            dense = [name for name in layer.layout.specs if self.local.maths.format is None or name.endswith(BIAS)]
+            dense = [name for name in layer.layout.specs if name not in self.local.maths.quantised_tensors()]
+            self.local.dtype = self.anchor.dtype
             self.pager.cache.define(
                 self.pager.cache.weights, self.layer, replace(layer, layout=layer.layout.cast(self.anchor.dtype, dense))
             )

@@ -106,7 +106,7 @@ class ExpertPager:
         """Raise if training cannot start. `experts` says whether they would be trained."""
         if self.inference_only:
             raise PagemoeError("this store has an int8 trunk, which is for inference; build one without it to train")
-        format = next((layer.maths.format for layer in self.layers.values() if layer.maths.format), None)
+        format = next(filter(None, (layer.maths.quantised for layer in self.layers.values())), None)
         if experts and format is not None and self.cache.trained is self.cache.weights:
             raise PagemoeError(
                 f"these experts are quantised to {format.name}, which is too coarse to hold a gradient step; "

@@ -1,6 +1,8 @@
 """A weight matrix as it is stored, and the best way on this machine to multiply by it."""
 
 import functools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +13,14 @@ from torch import Tensor
 from pagemoe.kernels import backends, selfcheck
 from pagemoe.kernels.precision import product, product_in_blocks
 from pagemoe.quant import codes
-from pagemoe.quant.formats import Format
+from pagemoe.quant.formats import Dense, Format
 from pagemoe.torch_internals import transforms_active
 
 FEW_ROWS = 4  # up to here, reading the weights is the whole cost, and a kernel beats a matrix library
 LEAST_WEIGHTS = 1 << 16  # a smaller matrix would never repay the seconds that compiling takes
 _BLOCK_WEIGHTS = 1 << 21  # dequantised at once
 KINDS = {torch.float32: codes.F32, torch.bfloat16: codes.BF16, torch.float16: codes.F16}
+_DENSE = {kind: Dense(kind=kind) for kind in KINDS.values()}
 
 
 @functools.cache
@@ -40,34 +43,63 @@ def cpu_kernels() -> Any:
     return kernels
 
 
+@functools.cache
+def _kernels_of(format: Format, may_round: bool) -> tuple[int, ...]:
+    from pagemoe.kernels.cpu import dots
+
+    return dots.kernels(format, may_round)
+
+
+def may_round(dtype: torch.dtype) -> bool:
+    """Whether a model of this dtype lets a kernel round its activations to 16-bit integers."""
+    return dtype.itemsize < 4
+
+
 @dataclass(frozen=True, slots=True)
 class Matrix:
-    """`[out, in]`, and quantised if it has a `format`."""
+    """`[out, in]`, and quantised if it has a `format`. `data`, `scales` and `extra` are that format's tensors."""
 
     data: Tensor
     scales: Tensor | None = None
     format: Format | None = None
+    extra: Tensor | None = None
+
+    @classmethod
+    def of(cls, format: Format, tensors: Sequence[Tensor]) -> "Matrix":
+        return cls(tensors[0], tensors[1] if len(tensors) > 1 else None, format, *tensors[2:])
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor in (self.data, self.scales, self.extra) if tensor is not None]
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.data), self.data.shape[1] * (self.format.per_byte if self.format else 1)
+        return self.format.shape(self.data) if self.format else (len(self.data), self.data.shape[1])
 
     @property
     def suits_kernels(self) -> bool:
         rows, columns = self.shape
         if rows * columns < LEAST_WEIGHTS or columns % codes.GROUP or not self.data.is_contiguous():
             return False
-        return self.data.dtype in KINDS if self.format is None else self.format.block[1] % codes.GROUP == 0
+        if self.format is None:
+            return self.data.dtype in KINDS
+        return self.format.cpu_decoder is not None and self.format.block[1] % codes.GROUP == 0
 
-    def descriptor(self) -> np.ndarray:
-        """A job for the CPU kernels, lacking only its input and output."""
-        rows, columns = self.shape
-        kind, block = (
-            (self.format.code, self.format.block) if self.format else (KINDS[self.data.dtype], (1, codes.GROUP))
-        )
-        scales = (0, 0) if self.scales is None else (self.scales.data_ptr(), self.scales.nbytes // len(self.scales))
-        fields = kind, self.data.data_ptr(), self.data.nbytes // rows, *scales, block[0], block[1] // codes.GROUP
-        return np.array([*fields, rows, columns, 0, 0], np.int64)
+    def descriptor(self, dtype: torch.dtype = torch.float32) -> np.ndarray:
+        """A job for the CPU kernels, lacking only its input and output. `dtype` is the model's.
+
+        The first of each format compiles that format's kernels.
+        """
+        (rows, columns), data, scales, extra = self.shape, self.data, self.scales, self.extra
+        kind = self.format.code if self.format else KINDS[data.dtype]
+        fields = [kind, data.data_ptr(), data.nbytes // rows]
+        fields += (0, 0) if scales is None else (scales.data_ptr(), scales.nbytes // len(scales))
+        if extra is None:
+            fields += 0, 0, 1
+        else:
+            fields += extra.data_ptr() - data.data_ptr(), extra.nbytes // len(extra), -(-rows // len(extra))
+        kernels = _kernels_of(self.format or _DENSE[kind], may_round(dtype))
+        return np.array([*fields, rows, columns, *kernels, 0, 0], np.int64)
 
     def apply_to_few(self, x: Tensor) -> Tensor | None:
         """`x @ W.T` straight from the stored weights, or None if no kernel serves this case."""
@@ -76,15 +108,15 @@ class Matrix:
         if x.requires_grad or transforms_active():
             return None
         if x.is_cuda:
-            served = self.format and not backends.turned_off() and cuda_kernel_passes(self.format, x.device)
-            return _on_cuda(self, x) if served else None
+            served = self.format and self.format.code != codes.OTHER and not backends.turned_off()
+            return _on_cuda(self, x) if served and cuda_kernel_passes(self.format, x.device) else None
         if (cpu := cpu_kernels()) is None:
             return None
-        wide, threads = x.float().contiguous(), cpu.use_threads(torch.get_num_threads())
-        y, jobs = wide.new_empty((len(x), len(self.data))), np.tile(self.descriptor(), (len(x), 1))
+        wide = x.float().contiguous()
+        y, jobs = wide.new_empty((len(x), len(self.data))), np.tile(self.descriptor(x.dtype), (len(x), 1))
         for row, job in enumerate(jobs):
             job[codes.INPUT], job[codes.OUTPUT] = (t.data_ptr() + 4 * row * t.shape[1] for t in (wide, y))
-            cpu.multiply(jobs[row : row + 1], threads)
+        cpu.multiply(jobs, cpu.use_threads(torch.get_num_threads()))
         return y.to(x.dtype)
 
     def apply(self, x: Tensor) -> Tensor:
@@ -105,18 +137,23 @@ class Matrix:
 
     def dense(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
         """Dequantised rows. They must start a block."""
-        assert self.format is not None and self.scales is not None
+        assert self.format is not None
         start, stop, _ = rows.indices(len(self.data))
         if self.data.is_cpu and dtype in KINDS and self.suits_kernels and (cpu := cpu_kernels()):
             dense = self.data.new_empty((stop - start, self.shape[1]), dtype=dtype)
             cpu.use_threads(torch.get_num_threads())
-            cpu.expand(self.descriptor(), start, stop, KINDS[dtype], dense.data_ptr())
+            cpu.expand(self.descriptor(dtype), start, stop, KINDS[dtype], dense.data_ptr())
             return dense
-        height = self.format.block[0]
-        return self.format.dequantise(self.data[rows], self.scales[start // height : -(-stop // height)]).to(dtype)
+        parts = zip(self.tensors, self._heights(), strict=False)
+        return self.format.dequantise(*(t[start // height : -(-stop // height)] for t, height in parts)).to(dtype)
+
+    def _heights(self) -> tuple[int, int, int]:
+        """How many rows share a row of each tensor."""
+        shared = 1 if self.extra is None else -(-len(self.data) // len(self.extra))
+        return 1, self.format.block[0] if self.format else 1, shared
 
     def _blocks(self) -> list[slice]:
-        height = self.format.block[0] if self.format else 1
+        height = math.lcm(*self._heights())
         step = max(1, _BLOCK_WEIGHTS // self.shape[1] // height) * height
         return [slice(start, start + step) for start in range(0, len(self.data), step)]
 

@@ -91,7 +91,7 @@ def original_of(checkpoint: Checkpoint) -> Checkpoint | None:
 
 
 def _base_weights(model: PagedModel) -> BaseWeights | None:
-    if not any(layer.maths.format for layer in model.pager.layers.values()):
+    if not any(layer.maths.quantised for layer in model.pager.layers.values()):
         return None
     checkpoint = model.provenance.checkpoint
     if checkpoint.store is None or checkpoint.store.source is None:

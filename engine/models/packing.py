@@ -25,7 +25,7 @@ from pagemoe.pager.layout import PageLayout, Tensors
 from pagemoe.pager.reader import row_blocks
 from pagemoe.pager.writer import TensorWriter
 from pagemoe.quant.codes import GROUP
-from pagemoe.quant.formats import SCALES, Format, Int4, Int8, format_named
+from pagemoe.quant.formats import SCALES, STORABLE, Format, Int4, Int8, format_named
 
 
 class PackedLayer(NamedTuple):
@@ -85,7 +85,12 @@ def check_columns(format: Format, name: str, columns: int) -> None:
 def _target_format(name: str, module: ExpertsModule, quant: str | None) -> Format | None:
     maths, specs = module.local.maths, module.local.layout.specs
     if quant is None:
-        return None if maths.lora_scale else maths.format
+        if maths.lora_scale or not maths.quantised:
+            return None
+        if len(set(maths.formats)) > 1 or type(maths.quantised) not in STORABLE:
+            kinds = " and ".join(dict.fromkeys(format.name if format else "dense" for format in maths.formats))
+            raise PagemoeError(f"a store cannot hold {name} as {kinds}; give --quant, or run the source as it is")
+        return maths.quantised
     format = format_named(quant)
     for projection in maths.projections:
         check_columns(format, f"{name}.{projection}", maths.shape(specs, projection)[1])
@@ -94,7 +99,7 @@ def _target_format(name: str, module: ExpertsModule, quant: str | None) -> Forma
 
 def _layout(module: ExpertsModule, format: Format | None) -> PageLayout:
     maths, specs = module.local.maths, module.local.layout.specs
-    dense = {name: spec for name, spec in specs.items() if not name.endswith(SCALES)}
+    dense = {name: spec for name, spec in specs.items() if name in maths.projections or name.endswith(BIAS)}
     for name in maths.projections:
         dense[name] = Spec(maths.shape(specs, name)[:: -1 if maths.transposed else 1], module.anchor.dtype)
     return PageLayout(page_specs(dense, format, maths.transposed))
@@ -126,7 +131,7 @@ def _converted_pages(name: str, module: ExpertsModule, format: Format | None) ->
 
 def _converted(expert: str, module: ExpertsModule, page: Tensors, format: Format | None) -> Tensors:
     maths = module.local.maths
-    if format == maths.format and not maths.lora_scale:
+    if maths == maths.with_format(format) and not maths.lora_scale:
         return page
     page = maths.merged(page, module.anchor.dtype)
     for name in [name for name in page if format and not name.endswith(BIAS)]:

@@ -1,11 +1,15 @@
 """How a matrix is described to the kernels: a row of integers, so that one compiled function takes them all."""
 
-F32, BF16, F16, INT8, INT4, MXFP4, FP8 = range(7)
+# Kinds of weight. The Triton kernels tell them apart by these numbers, and take no format that is OTHER.
+F32, BF16, F16, INT8, INT4, MXFP4, FP8, OTHER = range(8)
+FLOAT_NAMES = {F32: "f32", BF16: "bf16", F16: "f16"}
 
-GROUP = 32  # weights that a kernel decodes at once. Rows must be a whole number of groups.
+GROUP = 32  # the fewest weights that a kernel decodes at once. Rows must be a whole number of groups.
 
-# A descriptor's fields. BLOCK_ROWS rows share one row of scales, and BLOCK_GROUPS groups share one scale.
-KIND, DATA, ROW_BYTES, SCALES, SCALE_ROW_BYTES, BLOCK_ROWS, BLOCK_GROUPS, ROWS, COLUMNS = range(9)
+# A descriptor's fields. EXTRA is a format's third tensor, counted from DATA, and EXTRA_ROWS rows share a row of it.
+KIND, DATA, ROW_BYTES, SCALES, SCALE_ROW_BYTES, EXTRA, EXTRA_ROW_BYTES, EXTRA_ROWS, ROWS, COLUMNS = range(10)
+# The addresses of its format's CPU kernels. ROUND is 0 if inputs are taken as they are.
+ROUND, DOT, DOT_PAIR, READ = range(10, 14)
 # A job is a descriptor, then the addresses of an fp32 input and output.
-INPUT, OUTPUT = 9, 10
-FIELDS = 11
+INPUT, OUTPUT = 14, 15
+FIELDS = 16

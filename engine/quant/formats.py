@@ -1,8 +1,9 @@
 """The quantised formats, in plain torch. Kernels are held to `dequantise`. docs/quantisation.md has the layouts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,39 +12,76 @@ from pagemoe.pager.header import Spec
 from pagemoe.quant import codes
 from pagemoe.quant.codes import GROUP
 
-SCALES = "_scales"  # a quantised matrix is two tensors: its own name holds the data, and this suffix the scales
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+SCALES = "_scales"  # the usual suffix of a quantised matrix's second tensor
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _REFITS = 3
 _LARGEST_BLOCK = 1 << 20
 
 
+class Unit(NamedTuple):
+    """The shortest run of a row that decodes alone."""
+
+    columns: int
+    nbytes: int  # in the format's first tensor
+
+
 @dataclass(frozen=True)
 class Format:
-    """A matrix is always `[out, in]` here, whichever way round the model keeps it."""
+    """All that is known of a way to store a matrix, which is `[out, in]` here whichever way the model keeps it.
+
+    Methods take and return a tensor for each of `suffixes`, of which there are up to three. The first has a row for
+    each of the matrix's, the second one for each `block[0]` rows, and the third one for each equal run of rows.
+    """
 
     name: ClassVar[str]
-    code: ClassVar[int]
-    per_byte: ClassVar[int] = 1
+    suffixes: ClassVar[tuple[str, ...]] = ("", SCALES)  # a page holds a matrix's tensors under its name and these
+    unit: ClassVar[Unit]
+    cpu_decoder: ClassVar[str | None] = None  # "module.function" in `kernels.cpu`; without one, torch dequantises
+    code: ClassVar[int] = codes.OTHER  # its branch in the Triton kernels
     block: tuple[int, int] = (1, GROUP)  # the rows and columns that share a scale
 
-    def specs(self, rows: int, columns: int) -> tuple[Spec, Spec]:
-        """Of the data and of the scales."""
+    def specs(self, rows: int, columns: int) -> tuple[Spec, ...]:
         raise NotImplementedError
 
-    def dequantise(self, data: Tensor, scales: Tensor) -> Tensor:
-        """In fp32. `data` may be a run of rows that starts a block, with its scales."""
+    def dequantise(self, *tensors: Any, **named: Any) -> Tensor:
+        """In fp32. The tensors may be a run of rows that starts a block."""
         raise NotImplementedError
 
-    def quantise(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+    def quantise(self, weight: Tensor) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
-    def sample(self, rows: int, columns: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    def sample(self, rows: int, columns: int, generator: torch.Generator) -> tuple[Tensor, ...]:
         """A random matrix in this format, to check a kernel with."""
         return self.quantise(torch.randn(rows, columns, generator=generator, dtype=torch.float32))
 
+    def shape(self, data: Spec | Tensor) -> tuple[int, int]:
+        """The matrix's, from its first tensor."""
+        rows, width = data.shape
+        return rows, width * data.dtype.itemsize * self.unit.columns // self.unit.nbytes
+
+
+# The formats of a layer's experts: one for all projections, or one for each by name. None is dense.
+LayerFormat = Format | Mapping[str, Format | None] | None
+
+
+def format_for(formats: LayerFormat, projection: str) -> Format | None:
+    return formats.get(projection) if isinstance(formats, Mapping) else formats
+
+
+@dataclass(frozen=True)
+class Dense(Format):
+    """Weights that are not quantised, as the CPU kernels see them."""
+
+    name, suffixes, cpu_decoder = "dense", ("",), "decoders.dense"
+    kind: int = codes.F32
+
+    @property
+    def unit(self) -> Unit:  # type: ignore[override]
+        return Unit(GROUP, GROUP * (4 if self.kind == codes.F32 else 2))
+
 
 class Int8(Format):
-    name, code = "int8", codes.INT8
+    name, unit, cpu_decoder, code = "int8", Unit(GROUP, GROUP), "decoders.int8", codes.INT8
 
     def specs(self, rows: int, columns: int) -> tuple[Spec, Spec]:
         return Spec((rows, columns), torch.int8), Spec((rows, 1), torch.float32)
@@ -58,7 +96,7 @@ class Int8(Format):
 
 
 class Int4(Format):
-    name, code, per_byte = "int4", codes.INT4, 2
+    name, unit, cpu_decoder, code = "int4", Unit(GROUP, GROUP // 2), "decoders.int4", codes.INT4
 
     def specs(self, rows: int, columns: int) -> tuple[Spec, Spec]:
         return Spec((rows, columns // 2), torch.uint8), Spec((rows, columns // GROUP, 2), torch.bfloat16)
@@ -95,13 +133,13 @@ def _levels(groups: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
 
 
 class Mxfp4(Format):
-    name, code, per_byte = "mxfp4", codes.MXFP4, 2
+    name, unit, cpu_decoder, code = "mxfp4", Unit(GROUP, GROUP // 2), "decoders.mxfp4", codes.MXFP4
 
     def specs(self, rows: int, columns: int) -> tuple[Spec, Spec]:
         return Spec((rows, columns // 2), torch.uint8), Spec((rows, columns // GROUP), torch.uint8)
 
     def dequantise(self, data: Tensor, scales: Tensor) -> Tensor:
-        table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32, device=data.device)
+        table = torch.tensor([*E2M1, *(-value for value in E2M1)], dtype=torch.float32, device=data.device)
         values = table[torch.stack([data & 15, data >> 4], dim=2).int()].view(len(data), -1, GROUP)
         return (values * torch.exp2(scales.float() - 127).unsqueeze(2)).flatten(1)
 
@@ -112,7 +150,7 @@ class Mxfp4(Format):
 
 
 class BlockFp8(Format):
-    name, code = "fp8", codes.FP8
+    name, unit, cpu_decoder, code = "fp8", Unit(GROUP, GROUP), "decoders.fp8", codes.FP8
 
     def specs(self, rows: int, columns: int) -> tuple[Spec, Spec]:
         grid = -(-rows // self.block[0]), -(-columns // self.block[1])
@@ -136,5 +174,8 @@ def is_block(sizes: Any) -> bool:
     )
 
 
+STORABLE = Int8, Int4, Mxfp4, BlockFp8  # what a store may hold
+
+
 def format_named(name: str, block: tuple[int, int] = (1, GROUP)) -> Format:
-    return {kind.name: kind for kind in (Int8, Int4, Mxfp4, BlockFp8)}[name](block)
+    return {kind.name: kind for kind in STORABLE}[name](block)

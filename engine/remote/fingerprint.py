@@ -55,7 +55,7 @@ def fingerprint(layer: ExpertLayer) -> str:
 def describe(source: Source, layer: ExpertLayer) -> str:
     """For an error about fingerprints that differ."""
     spec = layer.layout.specs[layer.maths.last]
-    stored = layer.maths.format.name if layer.maths.format else str(spec.dtype).removeprefix("torch.")
+    stored = layer.maths.quantised.name if layer.maths.quantised else str(spec.dtype).removeprefix("torch.")
     return f"{'a run of ' if source.run else ''}{source.checkpoint.config.model_type} in {stored}"
 
 
@@ -67,7 +67,8 @@ def _recipe(layer: ExpertLayer) -> bytes:
     with torch.no_grad():
         values = (1e4 * maths.activation(probe[None])).round().long().tolist()
     shapes = sorted((name, spec.shape, str(spec.dtype)) for name, spec in specs.items())
-    format = maths.format and (maths.format.name, tuple(maths.format.block))
+    formats = [format and (format.name, tuple(format.block)) for format in dict.fromkeys(maths.formats or [None])]
+    format = formats[0] if len(formats) == 1 else formats
     return repr((_VERSION, layer.count, shapes, maths.transposed, format, values)).encode()
 
 

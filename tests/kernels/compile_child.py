@@ -29,7 +29,7 @@ OTHERS = [
     (SWIGLU, BF16, torch.float32, False),
     (SWIGLU, torch.float32, BF16, False),
     (replace(SWIGLU, transposed=True, activation=F.gelu), BF16, BF16, True),
-    *((replace(LORA, format=format), BF16, BF16, False) for format in (Int8(), Int4(), Mxfp4(), BlockFp8((128, 128)))),
+    *((LORA.with_format(format), BF16, BF16, False) for format in (Int8(), Int4(), Mxfp4(), BlockFp8((128, 128)))),
 ]
 
 
@@ -63,7 +63,7 @@ def main(extent, *capabilities):
         launches += update_launches(torch.float32, torch.float16)
     else:
         _, _, _, gate_gradient, outer, _, _, squares, _ = launches
-        gate = launches_of(replace(LORA, format=Int4()), BF16, BF16, True)[1]  # quantised, biased and adapted too
+        gate = launches_of(LORA.with_format(Int4()), BF16, BF16, True)[1]  # quantised, biased and adapted too
         launches = [gate_gradient, gate, outer, squares]
     launches += update_launches(BF16, None)
     for capability in map(int, capabilities):

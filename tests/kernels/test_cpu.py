@@ -32,12 +32,12 @@ def test_few_rows_multiply_straight_from_the_stored_weights(name, rows):
 
 @pytest.mark.parametrize("dtype", FLOATS[1:])
 @pytest.mark.parametrize("name", CASES)
-def test_half_precision_inputs_are_rounded_once(name, dtype):
+def test_half_precision_inputs_are_rounded_to_16_bits_at_most(name, dtype):
     matrix = case(name)
     x = inputs(2, matrix.shape[1]).to(dtype)
     found = matrix.apply_to_few(x)
     assert found.dtype == dtype
-    assert_product(found, x, exact_weights(matrix), torch.finfo(dtype).eps / 2)
+    assert_product(found, x, exact_weights(matrix), torch.finfo(dtype).eps / 2, span=32)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

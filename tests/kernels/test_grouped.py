@@ -45,7 +45,7 @@ KINDS = {  # the maths, whether there are biases, and the hidden and inner width
     "transposed": (replace(SWIGLU, activation=interleaved_gate, transposed=True), True, 19, 13),
     "mlp": (ExpertMaths(first="up_proj", last="down_proj", activation=F.gelu), False, 19, 13),
     "linear": (ExpertMaths(first=None, last="proj"), True, 19, 19),
-    **{name: (replace(SWIGLU, format=format, lora_scale=0.5), False, 64, 32) for name, format in CASES.items()},
+    **{name: (replace(SWIGLU.with_format(format), lora_scale=0.5), False, 64, 32) for name, format in CASES.items()},
 }
 
 
@@ -79,7 +79,7 @@ class Experts:
     def _page(self, kind, shapes, biased, expert):
         weights, adapters, exact = {}, {}, {}
         for name, (rows, columns) in zip(self.maths.projections, shapes, strict=True):
-            if self.maths.format:
+            if self.maths.quantised:
                 matrix = case(kind, rows, columns)
                 matrix = replace(matrix, data=matrix.data.view(torch.uint8).roll(expert, 0).view(matrix.data.dtype))
                 weights |= {name: matrix.data, name + "_scales": matrix.scales}

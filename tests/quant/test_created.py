@@ -19,7 +19,7 @@ def test_the_store_holds_weights_of_the_configs_deviation_and_runs_as_stock_woul
     experts = next(tensor for name, tensor in stock.state_dict().items() if name.endswith("experts.down_proj"))
     assert len(experts.unique(dim=0)) == len(experts)
     assert (experts.std().item(), experts.mean().item()) == pytest.approx((0.1, 0), abs=0.004)
-    assert {layer.maths.format.name for layer in model.pager.layers.values()} == {quant}
+    assert {layer.maths.quantised.name for layer in model.pager.layers.values()} == {quant}
     with torch.no_grad():
         assert_within(model(tokens(9)).logits, stock(tokens(9)).logits, 2e-5)
 

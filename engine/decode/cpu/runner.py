@@ -15,7 +15,7 @@ from pagemoe.decode.cpu.lockstep import TokenPass, in_lockstep
 from pagemoe.decode.route_predictor import guessed
 from pagemoe.decode.structure import Structure, structure_of
 from pagemoe.experts.executors.token import Token
-from pagemoe.kernels.matrix import KINDS, cpu_kernels
+from pagemoe.kernels.matrix import KINDS, Matrix, cpu_kernels
 from pagemoe.models.paged import PagedModel
 from pagemoe.quant import codes
 
@@ -116,13 +116,12 @@ class _Sequence:
         self._scratch = np.zeros((kernel.SCRATCH_ROWS, widest), np.float32)
         self._jobs = [self._job_table(number) for number in range(len(layers))]
         self._numbers = [np.array(layer.numbers, np.float64) for layer in structure.layers]
-        self._heads = np.zeros((self._jobs[0][kernel.QUERY, codes.ROWS] // size, codes.FIELDS), np.int64)
-        fields = [codes.KIND, codes.ROW_BYTES, codes.BLOCK_ROWS, codes.COLUMNS]
-        self._heads[:, fields] = KINDS[self._store.dtype], size * self._store.itemsize, 1, size
+        heads = self._jobs[0][kernel.QUERY, codes.ROWS] // size
+        self._heads = np.tile(Matrix(self._store[0, 0, 0]).descriptor(), (heads, 1))
         self._scores = np.empty((len(self._heads), capacity), np.float32)
         self._index, self._weights = np.empty(first.top_k, np.int64), np.empty(first.top_k, np.float32)
         self._guess = np.empty(guessed(first.top_k), np.int64)
-        self._final = np.stack([structure.norm.descriptor(), structure.head.descriptor()])
+        self._final = np.stack([structure.norm.descriptor(), structure.head.descriptor(self._store.dtype)])
         self._final[1, codes.INPUT] = self._scratch[kernel.NORMED].ctypes.data
 
     def owns(self, layers: list[Any]) -> bool:
@@ -171,7 +170,8 @@ class _Sequence:
         k, layers = self._kernel, self._structure.layers
         following = layers[min(number + 1, len(layers) - 1)].matrices[k.EXPERT_NORM :]
         blank = np.zeros(codes.FIELDS, np.int64)
-        jobs = np.stack([blank if m is None else m.descriptor() for m in (*layers[number].matrices, *following)])
+        matrices = *layers[number].matrices, *following
+        jobs = np.stack([blank if m is None else m.descriptor(self._store.dtype) for m in matrices])
         wiring = {
             k.QUERY: (k.NORMED, k.QUERIES),
             k.KEY: (k.NORMED, k.KEYS),

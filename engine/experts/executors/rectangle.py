@@ -13,7 +13,6 @@ from pagemoe.experts.maths import BIAS, LORA_A, LORA_B, ExpertMaths
 from pagemoe.experts.routing import Block, Routing
 from pagemoe.kernels.precision import add_into, at_least_fp32
 from pagemoe.pager.layout import Tensors
-from pagemoe.quant.formats import SCALES
 
 
 class _Pass:
@@ -74,10 +73,10 @@ class Backward(_Pass):
 
 
 def _dense(maths: ExpertMaths, page: Tensors) -> Tensors:
-    dense = {name: tensor for name, tensor in page.items() if not name.endswith(SCALES)}
+    dense = {name: tensor for name, tensor in page.items() if name not in maths.quantised_tensors()}
     for name in maths.projections:
-        if maths.format is not None:
-            weight = maths.format.dequantise(page[name], page[name + SCALES])
+        if format := maths.format_of(name):
+            weight = format.dequantise(*maths.matrix(page, name).tensors)
             dense[name] = weight.T if maths.transposed else weight
     return dense
 

@@ -19,6 +19,7 @@ from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout, Tensors
 from pagemoe.pager.pool import Page
 from pagemoe.pager.slots import allocate_slots
+from pagemoe.quant.codes import OTHER
 from pagemoe.quant.formats import SCALES
 
 # More than one tile in each direction, and none of them full.
@@ -40,7 +41,9 @@ def uses_tiles(maths: ExpertMaths, specs: Mapping[str, Spec], routing: Routing, 
     """This must not depend on what is resident. A few tokens are better served by `Matrix`."""
     if not backends.runs_triton(hidden.device) or routing.token_count <= FEW_ROWS:
         return False
-    stored = hidden.dtype if maths.format else specs[maths.last].dtype
+    if any(format is None or format.code == OTHER for format in maths.formats):
+        return False
+    stored = hidden.dtype if maths.quantised else specs[maths.last].dtype
     if hidden.dtype not in backends.DTYPES or stored not in backends.DTYPES:
         return False
     # Any other activation is torch's work, and may know the model's width.
@@ -67,7 +70,7 @@ def _compare(kind: Kind) -> None:
     samples = [_sample(kind, generator) for _ in _LOADS]
     weights, adapters = (_in_slots([sample[part] for sample in samples], kind.device) for part in (0, 1))
     pages = [weight | adapter for weight, adapter in zip(weights, adapters, strict=True)]
-    trained = adapters if maths.lora_scale else [] if maths.format else weights
+    trained = adapters if maths.lora_scale else [] if maths.quantised else weights
     # The first gradient is fresh, and the second is added to.
     found = [Page((0, e), tensors, e == 0) for e, tensors in enumerate(_in_slots(trained, kind.device))]
     expected = [Page(p.key, {n: t.to(torch.float32, copy=True) for n, t in p.tensors.items()}, p.fresh) for p in found]
@@ -113,11 +116,11 @@ def _sample(kind: Kind, generator: torch.Generator) -> tuple[Tensors, Tensors]:
     first = (kind.inner * (2 if maths.activation is swiglu else 1), kind.hidden)
     shapes = (first, (kind.hidden, kind.inner)) if maths.first else ((kind.hidden, kind.hidden),)
     for name, (outputs, inputs) in zip(maths.projections, shapes, strict=True):
-        if maths.format is None:
+        if (format := maths.format_of(name)) is None:
             shape = (inputs, outputs) if maths.transposed else (outputs, inputs)
             weights[name] = (_random(shape, generator) * inputs**-0.5).to(kind.stored)
         else:
-            weights[name], weights[name + SCALES] = maths.format.sample(outputs, inputs, generator)
+            weights[name], weights[name + SCALES] = format.sample(outputs, inputs, generator)
         if kind.biased:
             weights[name + BIAS] = _random((outputs,), generator).to(kind.stored)
         if maths.lora_scale:

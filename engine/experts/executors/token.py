@@ -24,16 +24,16 @@ class Token(NamedTuple):
 class TokenKernel:
     """A layer's two projections as the kernel sees them, with addresses counted from the start of a slot."""
 
-    def __init__(self, maths: ExpertMaths, layout: PageLayout) -> None:
-        self.layout, self.usable = layout, False
+    def __init__(self, maths: ExpertMaths, layout: PageLayout, dtype: torch.dtype) -> None:
+        self.layout, self.dtype, self.usable = layout, dtype, False
         plain = maths.activation is swiglu and maths.first and not maths.lora_scale
-        if not plain or any(name.endswith(BIAS) for name in layout.specs) or (maths.transposed and not maths.format):
+        if not plain or any(name.endswith(BIAS) for name in layout.specs):
             return
         # A meta tensor's address is its offset, which is just what the kernel wants.
         page = layout.views(torch.empty(layout.nbytes, dtype=torch.uint8, device="meta"))
         matrices = [maths.matrix(page, name) for name in maths.projections]
         if all(matrix.suits_kernels for matrix in matrices) and cpu_kernels():
-            self.usable, self.matrices = True, np.stack([matrix.descriptor() for matrix in matrices])
+            self.usable, self.matrices = True, np.stack([matrix.descriptor(dtype) for matrix in matrices])
             self.inner_size, self.output_size = (matrix.shape[0] for matrix in matrices)
 
 

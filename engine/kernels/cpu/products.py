@@ -9,21 +9,10 @@ import numba
 import numpy as np
 from numba import njit, prange
 
-from pagemoe.kernels.cpu.vectors import STREAMS, convert_row, dot_rows, store_float
-from pagemoe.quant.codes import (
-    BLOCK_GROUPS,
-    BLOCK_ROWS,
-    COLUMNS,
-    DATA,
-    F32,
-    INPUT,
-    KIND,
-    OUTPUT,
-    ROW_BYTES,
-    ROWS,
-    SCALE_ROW_BYTES,
-    SCALES,
-)
+from pagemoe.kernels.cpu.dots import ROUNDED_BYTES, STREAMS
+from pagemoe.kernels.cpu.native import call, keep_alive
+from pagemoe.kernels.cpu.simd import CACHE_LINE
+from pagemoe.quant.codes import COLUMNS, DATA, DOT, DOT_PAIR, F32, INPUT, OUTPUT, READ, ROUND, ROW_BYTES, ROWS, SCALES
 
 Array = Any
 # The GIL is released so that the pager's threads can start their next reads.
@@ -37,43 +26,72 @@ def use_threads(threads: int) -> int:
     return threads
 
 
-@njit(inline="always")
-def _scales_of(matrix: Array, row: int) -> int:
-    return matrix[SCALES] + (row if matrix[BLOCK_ROWS] == 1 else row // matrix[BLOCK_ROWS]) * matrix[SCALE_ROW_BYTES]
+@njit(**OPTIONS)
+def _multiply_shared(jobs: Array, start: int, stop: int) -> None:
+    """Rows `start` to `stop` of jobs that have one matrix, as `STREAMS` runs of consecutive rows."""
+    job, count, run = jobs[0], len(jobs), -((start - stop) // STREAMS)
+    size = (job[COLUMNS] * ROUNDED_BYTES // CACHE_LINE + 1) * CACHE_LINE if job[ROUND] else 0
+    scratch = np.empty(count + (count * size + CACHE_LINE) // 8, np.int64)  # where each input is, then rounded ones
+    rounded = (np.int64(scratch.ctypes.data) + 8 * count + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE
+    for n in range(count):
+        scratch[n] = rounded + n * size if size else jobs[n, INPUT]
+        if size:
+            call(job[ROUND], (jobs[n, INPUT], job[COLUMNS], scratch[n]))
+    step = run if count <= 2 else 1  # a few rows serve every input while they are in the nearest cache
+    for first in range(start, start + run, max(step, 1)):
+        rows = (np.int64(job.ctypes.data), first, first + step, run, stop)
+        for n in range(0, count - 1, 2):
+            call(job[DOT_PAIR], rows + (scratch[n], jobs[n, OUTPUT], scratch[n + 1], jobs[n + 1, OUTPUT]))  # noqa: RUF005
+        if count % 2:
+            call(job[DOT], rows + (scratch[count - 1], jobs[count - 1, OUTPUT]))  # noqa: RUF005
+    keep_alive(scratch)
 
 
 @njit(**OPTIONS)
 def multiply_rows(job: Array, start: int, stop: int) -> None:
-    """Rows `start` to `stop` of one job, as `STREAMS` runs of consecutive rows."""
-    run, data, size = -((start - stop) // STREAMS), job[DATA], job[ROW_BYTES]
-    for a in range(start, start + run):
-        b, c, d = min(a + run, stop - 1), min(a + 2 * run, stop - 1), min(a + 3 * run, stop - 1)
-        rows = (data + a * size, data + b * size, data + c * size, data + d * size)
-        scales = (_scales_of(job, a), _scales_of(job, b), _scales_of(job, c), _scales_of(job, d))
-        found = dot_rows(job[KIND], rows, scales, job[BLOCK_GROUPS], job[INPUT], job[COLUMNS])
-        for stream, row in enumerate((a, b, c, d)):
-            store_float(job[OUTPUT] + 4 * row, found[stream])
+    """Rows `start` to `stop` of one job, on this thread."""
+    _multiply_shared(job.reshape(1, len(job)), start, stop)
+
+
+@njit(**OPTIONS)
+def _multiply_share(jobs: Array, thread: int, threads: int) -> None:
+    total = 0
+    for job in range(len(jobs)):
+        total += jobs[job, ROWS] * jobs[job, ROW_BYTES]
+    start, stop, first = total * thread // threads, total * (thread + 1) // threads, 0
+    while first < len(jobs):
+        last, rows = first + 1, jobs[first, ROWS]
+        while last < len(jobs) and _same_matrix(jobs[first], jobs[last]):
+            last += 1
+        cost = max(1, (last - first) * jobs[first, ROW_BYTES])  # of a row
+        low, high = max(start // cost, 0), min(stop // cost, rows)
+        if low < high:
+            _multiply_shared(jobs[first:last], low, high)
+        start, stop, first = start - rows * cost, stop - rows * cost, last
+
+
+@njit(inline="always")
+def _same_matrix(one: Array, other: Array) -> bool:
+    same = True
+    for field in range(INPUT):
+        same &= one[field] == other[field]
+    return same
 
 
 @njit(parallel=True, **OPTIONS)
 def multiply(jobs: Array, threads: int) -> None:
-    """Each job's matrix times its input. The threads split the rows of all jobs, laid end to end."""
-    total = 0
-    for job in range(len(jobs)):
-        total += jobs[job, ROWS]
+    """Each job's matrix times its input. The threads split the rows of all jobs, laid end to end.
+
+    Consecutive jobs that have the same matrix read it once. Each still gets the bits that it would alone.
+    """
     for thread in prange(threads):
-        start, stop = total * np.int64(thread) // threads, total * (np.int64(thread) + 1) // threads
-        for job in range(len(jobs)):
-            rows = jobs[job, ROWS]
-            if start < rows and stop > 0:
-                multiply_rows(jobs[job], max(start, 0), min(stop, rows))
-            start, stop = start - rows, stop - rows
+        _multiply_share(jobs, np.int64(thread), threads)
 
 
 @njit(**OPTIONS)
 def read_row(matrix: Array, row: int, to: int, target: int) -> None:
-    data = matrix[DATA] + row * matrix[ROW_BYTES]
-    convert_row(matrix[KIND], data, _scales_of(matrix, row), matrix[BLOCK_GROUPS], to, target, matrix[COLUMNS])
+    """Dequantise a row into the floating kind `to`."""
+    call(matrix[READ], (np.int64(matrix.ctypes.data), np.int64(row), np.int64(to), np.int64(target)))
 
 
 @njit(parallel=True, **OPTIONS)
