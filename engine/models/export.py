@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -68,7 +68,7 @@ def export_model(
                     yield local.maths.merged(page, dtype)
                 else:
                     weights = _read_page(dense[layer.index].origin(original.tensors, expert), layer.page, model.device)
-                    yield replace(local.maths, format=None).merged(page | weights, dtype)
+                    yield local.maths.with_format(None).merged(page | weights, dtype)
 
     with new_folder(folder) as draft, model.pager.cache.in_use(), torch.no_grad():
         final = partial(merged_trunk_tensor, model)

@@ -6,7 +6,7 @@ from kernel_cases import CASES, case, exact_weights
 from quant_support import calls_to, decode, prefill_and_decode
 
 import pagemoe
-from pagemoe.experts.executors.token import LoneToken
+from pagemoe.experts.executors.token import TokenExecutor
 from pagemoe.kernels.matrix import Matrix
 from pagemoe.quant.formats import Int4, Int8
 from support import assert_same_bits, assert_within, poison_free_slots
@@ -53,7 +53,7 @@ def test_rows_of_one_value_survive(format):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", FORMS)
 def test_prefill_and_decoding_give_the_same_bits_for_every_resident(models, name, dtype):
-    with calls_to(LoneToken, "finish") as fused, calls_to(Matrix, "descriptor") as described:
+    with calls_to(TokenExecutor, "finish") as fused, calls_to(Matrix, "descriptor") as described:
         expected = prefill_and_decode(pagemoe.build_paged(models(name), "cpu", resident="100%", dtype=dtype))
     assert described and (fused or name == "mxfp4")  # gpt-oss has an activation of its own
     assert expected.isfinite().all()
