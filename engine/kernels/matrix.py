@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pagemoe.kernels import backends, selfcheck
-from pagemoe.kernels.precision import product, product_in_blocks
+from pagemoe.kernels.precision import needs_widening, product, product_in_blocks
 from pagemoe.quant import codes
 from pagemoe.quant.formats import Dense, Format
 from pagemoe.torch_internals import transforms_active
@@ -50,9 +51,43 @@ def _kernels_of(format: Format, may_round: bool) -> tuple[int, ...]:
     return dots.kernels(format, may_round)
 
 
+@functools.cache
+def _panels() -> Any:
+    from pagemoe.kernels.cpu import panels
+
+    return panels
+
+
+def _is_plain(x: Tensor) -> bool:
+    """Whether nothing differentiates through `x`, so that a raw kernel may read it."""
+    return not (x.requires_grad or transforms_active())
+
+
+class _Scratch(threading.local):
+    """Memory that a thread's kernels reuse, since a fresh few megabytes would fault on every call."""
+
+    _memory = np.empty(0, np.uint8)
+    _address = 0
+
+    def address(self, size: int) -> int:
+        if size > len(self._memory):
+            self._memory = np.empty(size, np.uint8)
+            self._address = self._memory.ctypes.data
+        return self._address
+
+
+_scratch = _Scratch()
+
+
 def may_round(dtype: torch.dtype) -> bool:
     """Whether a model of this dtype lets a kernel round its activations to 16-bit integers."""
     return dtype.itemsize < 4
+
+
+def multiplies_directly(format: Format, dtype: torch.dtype) -> bool:
+    """Whether a CPU multiplies any number of such rows by the stored weights, in integers."""
+    usable = dtype in KINDS and may_round(dtype) and format.cpu_decoder is not None and cpu_kernels() is not None
+    return usable and _panels().suits(format)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +125,10 @@ class Matrix:
 
         The first of each format compiles that format's kernels.
         """
+        kernels = _kernels_of(self.format or _DENSE[KINDS[self.data.dtype]], may_round(dtype))
+        return np.array([*self._fields(), *kernels, 0, 0], np.int64)
+
+    def _fields(self) -> list[int]:
         (rows, columns), data, scales, extra = self.shape, self.data, self.scales, self.extra
         kind = self.format.code if self.format else KINDS[data.dtype]
         fields = [kind, data.data_ptr(), data.nbytes // rows]
@@ -98,14 +137,13 @@ class Matrix:
             fields += 0, 0, 1
         else:
             fields += extra.data_ptr() - data.data_ptr(), extra.nbytes // len(extra), -(-rows // len(extra))
-        kernels = _kernels_of(self.format or _DENSE[kind], may_round(dtype))
-        return np.array([*fields, rows, columns, *kernels, 0, 0], np.int64)
+        return [*fields, rows, columns]
 
     def apply_to_few(self, x: Tensor) -> Tensor | None:
         """`x @ W.T` straight from the stored weights, or None if no kernel serves this case."""
         if not 0 < len(x) <= FEW_ROWS or x.dtype not in KINDS or not self.suits_kernels:
             return None
-        if x.requires_grad or transforms_active():
+        if not _is_plain(x):
             return None
         if x.is_cuda:
             served = self.format and self.format.code != codes.OTHER and not backends.turned_off()
@@ -125,7 +163,25 @@ class Matrix:
             return y
         if self.format is None:
             return product(x, self.data.T)
-        return product_in_blocks(x, len(self.data), self._blocks(), functools.partial(self.dense, x.dtype))
+        direct = x.is_cpu and multiplies_directly(self.format, x.dtype) and self.suits_kernels
+        if direct and len(x) and len(self.data) >= _panels().LEAST_ROWS and _is_plain(x):
+            return self._apply_to_many(x.contiguous())
+        wide = x.float() if needs_widening(x.dtype, x.device) else x
+        y = product_in_blocks(wide, len(self.data), self._blocks(), functools.partial(self.dense, wide.dtype))
+        return y.to(x.dtype)
+
+    def _apply_to_many(self, x: Tensor) -> Tensor:
+        cpu, panels, (rows, columns) = cpu_kernels(), _panels(), self.shape
+        y, threads = x.new_empty((len(x), rows)), cpu.use_threads(torch.get_num_threads())
+        step = panels.tokens_at_once(len(x))
+        task = np.array([*self._fields(), *[0] * (panels.FIELDS - codes.ROUND)], np.int64)
+        task[panels.SCRATCH] = _scratch.address(panels.scratch_bytes(step, columns, threads))
+        for start in range(0, len(x), step):
+            task[codes.INPUT] = x.data_ptr() + start * columns * x.itemsize
+            task[codes.OUTPUT] = y.data_ptr() + start * rows * x.itemsize
+            task[panels.TOKENS] = min(step, len(x) - start)
+            cpu.in_stages(*panels.kernels(self.format, KINDS[x.dtype]), task, threads)
+        return y
 
     def pull(self, dy: Tensor) -> Tensor:
         """`dy @ W`, in the dtype of `dy`."""

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from pagemoe.kernels.matrix import Matrix
-from pagemoe.kernels.precision import needs_widening
 from pagemoe.models.lora import LoraLinear
 from pagemoe.quant.codes import GROUP
 from pagemoe.quant.formats import SCALES, Int8
@@ -36,7 +35,6 @@ class _Int8Weight(nn.Module):
 class Int8Linear(_Int8Weight, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         rows = input.reshape(-1, self.in_features)
-        rows = rows.float() if needs_widening(rows.dtype, rows.device) else rows
         y = self.matrix.apply(rows).to(input.dtype).view(*input.shape[:-1], self.out_features)
         return y if self.bias is None else y + self.bias
 

@@ -12,6 +12,7 @@ from pagemoe.kernels.matrix import FEW_ROWS, Matrix, cpu_kernels
 from support import assert_same_bits
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+INTEGERS = ["int8", "int4", "mxfp4"]
 
 
 def inputs(rows, columns):
@@ -102,3 +103,13 @@ def test_without_numba_torch_gives_the_same_products_after_one_warning(monkeypat
         assert len(caught) == 1
     finally:
         cpu_kernels.cache_clear()
+
+
+@pytest.mark.parametrize("rows", [5, 38, 203])
+@pytest.mark.parametrize("name", INTEGERS)
+def test_many_half_precision_rows_multiply_straight_from_the_stored_weights(name, rows):
+    matrix = case(name)
+    x = inputs(rows, matrix.shape[1]).bfloat16()
+    with mock.patch.object(Matrix, "dense", side_effect=AssertionError("the weights were dequantised")):
+        found = matrix.apply(x)
+    assert_product(found, x, exact_weights(matrix), torch.finfo(x.dtype).eps / 2, span=256)

@@ -88,6 +88,15 @@ def multiply(jobs: Array, threads: int) -> None:
         _multiply_share(jobs, np.int64(thread), threads)
 
 
+@njit(parallel=True, **OPTIONS)
+def in_stages(first: int, second: int, task: Array, threads: int) -> None:
+    """Call two functions of `(task, thread, threads)` on every thread. All finish one before any starts the other."""
+    for thread in prange(threads):
+        call(first, (np.int64(task.ctypes.data), np.int64(thread), threads))
+    for thread in prange(threads):
+        call(second, (np.int64(task.ctypes.data), np.int64(thread), threads))
+
+
 @njit(**OPTIONS)
 def read_row(matrix: Array, row: int, to: int, target: int) -> None:
     """Dequantise a row into the floating kind `to`."""
