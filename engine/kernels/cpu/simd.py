@@ -256,7 +256,7 @@ class Value:
         """The `i8` entries of a table of 16, at these `u8` places."""
         code, target = self.code, self.code.target
         width = min(len(self), target.vector_bytes)
-        if target.has("ssse3") and width >= 16:
+        if (target.has("ssse3") or target.has("avx2")) and width >= 16:
             name = "llvm.x86." + {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[width]
         elif target.triple.startswith(("aarch64", "arm64")) and width == 16:
             name = "llvm.aarch64.neon.tbl1.v16i8"
@@ -317,7 +317,7 @@ class PairSums:
     """
 
     def __init__(self, target: Target) -> None:
-        self._paired = target.has("sse2") or target.has("avx2")
+        self._paired = target.triple.startswith("x86_64")
 
     def zero(self, code: Code, pairs: int) -> Value:
         return code.constant(0, "i32", pairs if self._paired else 2 * pairs)
