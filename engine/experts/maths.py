@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pagemoe.kernels.adapters import add_update
 from pagemoe.kernels.matrix import Matrix
 from pagemoe.kernels.precision import add_into, add_product, at_least_fp32, product
 from pagemoe.pager.header import Spec
@@ -128,7 +129,7 @@ class ExpertMaths:
         y = self.matrix(page, name).apply(x)
         if name + BIAS in page:
             y += page[name + BIAS]
-        if self.lora_scale:
+        if self.lora_scale and not add_update(y, x, page[name + LORA_A], page[name + LORA_B], self.lora_scale):
             low = product(x, page[name + LORA_A].T)
             y.addmm_(low, page[name + LORA_B].T.to(x.dtype), alpha=self.lora_scale)
         return y

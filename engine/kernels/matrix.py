@@ -76,7 +76,7 @@ class _Scratch(threading.local):
         return self._address
 
 
-_scratch = _Scratch()
+scratch = _Scratch()
 
 
 def may_round(dtype: torch.dtype) -> bool:
@@ -175,7 +175,7 @@ class Matrix:
         y, threads = x.new_empty((len(x), rows)), cpu.use_threads(torch.get_num_threads())
         step = panels.tokens_at_once(len(x))
         task = np.array([*self._fields(), *[0] * (panels.FIELDS - codes.ROUND)], np.int64)
-        task[panels.SCRATCH] = _scratch.address(panels.scratch_bytes(step, columns, threads))
+        task[panels.SCRATCH] = scratch.address(panels.scratch_bytes(step, columns, threads))
         for start in range(0, len(x), step):
             task[codes.INPUT] = x.data_ptr() + start * columns * x.itemsize
             task[codes.OUTPUT] = y.data_ptr() + start * rows * x.itemsize

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pagemoe.experts.maths import LORA_A, LORA_B, ExpertMaths
+from pagemoe.kernels.adapters import add_update
 from pagemoe.options import LoraConfig
 from pagemoe.pager.disk_tier import LayerPages
 from pagemoe.pager.header import Spec
@@ -26,6 +27,8 @@ class LoraLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         y = super().forward(input)
+        if not torch.is_grad_enabled() and add_update(y, input, self.lora_A, self.lora_B, self.lora_scale):
+            return y
         update = F.linear(F.linear(input.to(self.lora_A.dtype), self.lora_A), self.lora_B)
         return (y + self.lora_scale * update).to(y.dtype)
 

@@ -31,6 +31,11 @@ def scrap(target: Target) -> Value:
     return Value(Code(ir.IRBuilder(function.append_basic_block()), target), function.args[0], "i64")
 
 
+def share(count: Value, thread: Value, threads: Value) -> tuple[Value, Value]:
+    """Where one thread's part of `count` things starts and stops."""
+    return count * thread // threads, count * (thread + 1) // threads
+
+
 def module_for(functions: Functions, target: Target) -> Any:
     module = ir.Module()
     module.triple = target.triple

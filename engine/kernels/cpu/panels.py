@@ -64,9 +64,6 @@ class _Product:
         self.padded = self.tokens + (self.tokens & 1)
         self.scratch = (task.field(SCRATCH) + (CACHE_LINE - 1)) & -CACHE_LINE
 
-    def share(self, count: Value) -> tuple[Value, Value]:
-        return count * self.thread // self.threads, count * (self.thread + 1) // self.threads
-
     def record(self, chunk: Value, token: Value | int) -> Value:
         return self.scratch + self.threads * _THREAD_BYTES + (chunk // CHUNK * self.padded + token) * _RECORD
 
@@ -97,14 +94,14 @@ class _Product:
         def round_token(token: Value) -> None:
             code.loop(0, self.columns, CHUNK, partial(round_chunk, token))
 
-        code.loop(*self.share(self.padded), 1, round_token)
+        code.loop(*native.share(self.padded, self.thread, self.threads), 1, round_token)
 
     def multiply(self) -> None:
         places = [self.scratch + self.thread * _THREAD_BYTES]
         for size in (_STAGED, 2 * CHUNK, 128, 4):
             places.append(places[-1] + size * self.height)
         panels = (self.rows + (self.height - 1)) // self.height
-        self.code.loop(*self.share(panels), 1, partial(self._panel, _Buffers(*places)))
+        self.code.loop(*native.share(panels, self.thread, self.threads), 1, partial(self._panel, _Buffers(*places)))
 
     def _panel(self, buffers: _Buffers, number: Value) -> None:
         """The last panel overlaps the one before, and writes the same values again."""
