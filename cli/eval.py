@@ -1,5 +1,6 @@
 """`pagemoe eval`."""
 
+import math
 from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
@@ -10,6 +11,7 @@ import click
 from pagemoe.cli.options import COUNT, ListCommand, data_option, json_option, model_options, recipe_option
 from pagemoe.cli.output import Bars, result, warn_of_cuts
 from pagemoe.cli.ranks import expert_parallel_option, joined, lanes_option, report_ranks, timeout_option
+from pagemoe.pager.errors import NOT_FINITE, PagemoeError
 
 if TYPE_CHECKING:
     from pagemoe.experts.parallel import ParallelContext
@@ -29,6 +31,8 @@ def command(source: str, data: tuple[Path, ...], seq_len: int, batch_size: int, 
     """Measure a model's loss on data."""
     with joined(options) as parallel:
         found, pager = _measure(source, data, seq_len, batch_size, parallel, options)
+        if not math.isfinite(found.loss):
+            raise PagemoeError(NOT_FINITE)
         text = (
             f"loss {found.loss:.4f}, perplexity {found.perplexity:.2f}, "
             f"{found.bits_per_byte:.3f} bits per byte, over {found.tokens} tokens"

@@ -16,6 +16,7 @@ PRESETS = ("demo", "granite-1b", "qwen3-30b")
 QUANTISATIONS = ("int8", "int4")
 SCHEDULES = ("cosine", "linear", "constant")
 ZERO_STAGES = (0, 1, 2)
+MOST_SEQUENCES = 65_536  # in one optimiser step, whose micro-batches are all in memory at once
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
@@ -131,6 +132,8 @@ class Recipe:
     seed: int = TrainConfig.seed
 
     def __post_init__(self) -> None:
+        if self.batch_size > MOST_SEQUENCES:
+            raise PagemoeError(f"--batch-size is in sequences: {MOST_SEQUENCES} is the most, not {self.batch_size}")
         if self.grad_accum > self.batch_size:
             raise PagemoeError(f"--grad-accum {self.grad_accum} cannot split a --batch-size of {self.batch_size}")
         self.train_config()

@@ -3,7 +3,7 @@
 import copy
 import functools
 import platform
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 transforms_active = torch._C._are_functorch_transforms_active  # inside torch.func
 will_execute = torch._C._will_engine_execute_node  # whether the running backward pass reaches a node
+backward_id = torch._C._current_graph_task_id  # of the running backward pass
 accumulating = torch.autograd._is_checkpoint_valid  # false under `torch.autograd.grad`, which fills no `.grad`
 no_function_modes = torch._C.DisableTorchFunction
 no_subclass_functions = torch._C.DisableTorchFunctionSubclass
@@ -20,7 +21,12 @@ GLOBAL_HOOK_TABLES = nn.modules.module._global_forward_hooks, nn.modules.module.
 
 def in_backward() -> bool:
     """True inside a backward pass, and so also while a checkpointed layer is recomputed."""
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the running backward pass ends, unless it fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def version_of(tensor: Tensor) -> int:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from pagemoe.pager.buffers import Bytes
+from pagemoe.pager.extents import ReadPlan, plan_read
 from pagemoe.pager.files import DataFile
 from pagemoe.pager.layout import Key, PageLayout
 from pagemoe.pager.origins import Origin, SpilledPage
@@ -37,17 +39,20 @@ class DiskTier:
         self._current: dict[Key, Origin] = {}
         self._places: dict[Key, SpilledPage] = {}
         self._last_job: dict[Key, Transfer] = {}
+        self._plans: dict[Key, tuple[LayerPages, ReadPlan]] = {}  # for reading from the layer's origin
         self._scratch: DataFile | None = None
         self._end = 0
 
-    def load(self, key: Key, slot: Slot) -> None:
-        layer = self.layers[key[0]]
-        origin = self._current.get(key)
-        if origin is None:
-            assert layer.origin is not None
-            origin = layer.origin(key[1])
-        self._counters.bytes_read += origin.nbytes
-        self._submit(key, slot, partial(origin.read, layer.layout, slot.buffer.numpy()), vital=False)
+    def load(self, key: Key, slot: Slot, *, on_a_thread: bool = False) -> None:
+        """`on_a_thread` is for a read that other jobs will wait for."""
+        layer, current = self.layers[key[0]], self._current.get(key)
+        work = partial(_read, layer, key[1], current, slot.buffer.numpy())
+        if on_a_thread or (plan := self._plan(key, layer, current)) is None:
+            self._counters.bytes_read += (current or _first_origin(layer, key[1])).nbytes
+            self._submit(key, slot, work, vital=False)
+        else:
+            self._counters.bytes_read += plan.nbytes
+            self._note(key, slot, self._workers.read(work, (slot.job, self._last_job.get(key)), plan, slot.address))
 
     def save(self, key: Key, slot: Slot) -> None:
         place = self._current[key] = self._place(key)
@@ -67,12 +72,26 @@ class DiskTier:
         self._current.clear()
         self._places.clear()
         self._last_job.clear()
+        self._plans.clear()
         self._scratch = None
 
     def _submit(self, key: Key, slot: Slot, work: Callable[[], None], *, vital: bool) -> None:
-        slot.job = self._workers.submit(work, (slot.job, self._last_job.get(key)), vital=vital)
+        self._note(key, slot, self._workers.submit(work, (slot.job, self._last_job.get(key)), vital=vital))
+
+    def _note(self, key: Key, slot: Slot, job: Transfer) -> None:
+        slot.job = job
         if key in self._places:
-            self._last_job[key] = slot.job
+            self._last_job[key] = job
+
+    def _plan(self, key: Key, layer: LayerPages, current: Origin | None) -> ReadPlan | None:
+        if current is None and (known := self._plans.get(key)) and known[0] is layer:
+            return known[1]
+        if (extents := (current or _first_origin(layer, key[1])).extents(layer.layout)) is None:
+            return None
+        plan = plan_read(extents)
+        if current is None:
+            self._plans[key] = layer, plan
+        return plan
 
     def _place(self, key: Key) -> SpilledPage:
         layout = self.layers[key[0]].layout
@@ -83,3 +102,12 @@ class DiskTier:
             self._places[key] = SpilledPage(self._scratch, self._end, layout)
             self._end += layout.nbytes
         return self._places[key]
+
+
+def _first_origin(layer: LayerPages, expert: int) -> Origin:
+    assert layer.origin is not None
+    return layer.origin(expert)
+
+
+def _read(layer: LayerPages, expert: int, current: Origin | None, buffer: Bytes) -> None:
+    (current or _first_origin(layer, expert)).read(layer.layout, buffer)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+NOT_FINITE = "the model's logits are not finite; try `pagemoe verify`, or another --dtype"
+
 
 class PagemoeError(ValueError):
     """Bad input, a damaged file or an impossible request. The message is one line that names the cause."""

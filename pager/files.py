@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import numpy as np
 from pagemoe.pager.buffers import BLOCK, Bytes, aligned_bytes, round_up
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.stats import Counters
+from pagemoe.pager.system import bypass_cache, most_held_open, sync
 
 STAGING_BYTES = 4 << 20
 _BINARY = getattr(os, "O_BINARY", 0)
@@ -32,6 +34,7 @@ class _Staging(threading.local):
 
 
 _staging = _Staging()
+_held_open: "weakref.WeakSet[DataFile]" = weakref.WeakSet()
 
 
 class DataFile:
@@ -41,18 +44,24 @@ class DataFile:
         self.path = path
         self.direct = False
         self.counters: Counters | None = None  # only for a file that one thread uses
-        self._descriptor = descriptor
+        self._descriptor: int | None = descriptor  # None for a file that is opened again for each use
+        self._opened_as: os.stat_result | None = None  # of a file that nobody should write
         self._seeking = threading.Lock()
         self.close = weakref.finalize(self, os.close, descriptor)
         if direct:
-            self._set_direct(True)
+            self.direct = bypass_cache(descriptor, True)
 
     @classmethod
     def open(cls, path: Path) -> "DataFile":
-        try:
-            return cls(os.open(path, os.O_RDONLY | _BINARY), path, direct=True)
-        except OSError as error:
-            raise PagemoeError(f"cannot open {path}: {error.strerror}") from error
+        """For reading. Every read checks that the file has not been written since."""
+        file = cls(_open_for_reading(path), path, direct=True)
+        file._opened_as = os.fstat(file.fileno())
+        if len(_held_open) < most_held_open():
+            _held_open.add(file)
+        else:
+            file.close()
+            file._descriptor, file.path = None, path.absolute()
+        return file
 
     @classmethod
     def create(cls, path: Path) -> "DataFile":
@@ -67,11 +76,35 @@ class DataFile:
 
     @property
     def size(self) -> int:
-        return os.fstat(self._descriptor).st_size
+        return self._status().st_size
 
     @property
     def modified(self) -> int:
-        return os.fstat(self._descriptor).st_mtime_ns
+        return self._status().st_mtime_ns
+
+    @property
+    def suits_async_io(self) -> bool:
+        return self.direct and self._descriptor is not None
+
+    def fileno(self) -> int:
+        assert self._descriptor is not None
+        return self._descriptor
+
+    def has_changed(self) -> bool:
+        """Writing sets a file's time before its bytes, so a read that this follows and passes was of the old ones."""
+        try:
+            return self._opened_as is not None and _differ(self._status(), self._opened_as)
+        except (OSError, PagemoeError):
+            return True
+
+    def check_unchanged(self, *, at_path: bool = False) -> None:
+        """With `at_path`, another file under its name counts too, though this one can still be read."""
+        changed = self.has_changed()
+        if at_path and self._opened_as is not None:
+            with contextlib.suppress(OSError):  # it may have been moved
+                changed |= _differ(self.path.stat(), self._opened_as)
+        if changed:
+            raise PagemoeError(f"{self.path} changed while it was in use; restore it, then start again")
 
     def read(self, offset: int, size: int) -> bytes:
         data = np.empty(size, np.uint8)
@@ -82,6 +115,38 @@ class DataFile:
         """Fill `target` from `offset`, or raise."""
         if self.counters is not None:
             self.counters.bytes_read += len(target)
+        self._read(target, offset)
+        self.check_unchanged()
+
+    def write(self, data: Bytes, offset: int) -> None:
+        if self.counters is not None:
+            self.counters.bytes_written += len(data)
+        done = 0
+        while done < len(data):
+            done += self._transfer(data[done:], offset + done, write=True)
+
+    def sync(self) -> None:
+        """Make what was written durable, and let the page cache forget it."""
+        sync(self.fileno())
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def _status(self) -> os.stat_result:
+        return self.path.stat() if self._descriptor is None else os.fstat(self._descriptor)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[int]:
+        if self._descriptor is not None:
+            yield self._descriptor
+            return
+        descriptor = _open_for_reading(self.path)
+        try:
+            bypass_cache(descriptor, self.direct or sys.platform == "darwin")  # where `direct` is never set
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def _read(self, target: Bytes, offset: int) -> None:
         if not self.direct or _is_aligned(target, offset):
             self._fill(target, offset, len(target))
             return
@@ -96,19 +161,6 @@ class DataFile:
             target[done : done + count] = staging[skip : skip + count]
             done += count
 
-    def write(self, data: Bytes, offset: int) -> None:
-        if self.counters is not None:
-            self.counters.bytes_written += len(data)
-        done = 0
-        while done < len(data):
-            done += self._transfer(data[done:], offset + done, write=True)
-
-    def sync(self) -> None:
-        """Make what was written durable, and let the page cache forget it."""
-        os.fsync(self._descriptor)
-        if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-
     def _read_in_phase(self, target: Bytes, offset: int) -> None:
         """The whole blocks land in place. Only the ragged ends are copied."""
         skip, tail = offset % BLOCK, (offset + len(target)) % BLOCK
@@ -116,7 +168,8 @@ class DataFile:
         first, last = staging[: skip + head], staging[BLOCK : BLOCK + round_up(tail, BLOCK)]
         middle = target[head : len(target) - tail]
         try:
-            count = os.preadv(self._descriptor, [first.data, middle.data, last.data], offset - skip)
+            with self._opened() as descriptor:
+                count = os.preadv(descriptor, [first.data, middle.data, last.data], offset - skip)
         except OSError:
             count = 0
         if count < skip + len(target):  # refused or short: `_fill` recovers, or names the fault
@@ -144,27 +197,27 @@ class DataFile:
             if self.counters is not None:
                 self.counters.stall_seconds += time.perf_counter() - start
         # Some filesystems accept the flag and then refuse the transfer.
-        self._set_direct(False)
+        self.direct = self._descriptor is not None and bypass_cache(self._descriptor, False)
         return self._call(data, offset, write=write)
 
     def _call(self, data: Bytes, offset: int, *, write: bool) -> int:
-        if hasattr(os, "preadv"):
-            if write:
-                return os.pwrite(self._descriptor, data.data, offset)
-            return os.preadv(self._descriptor, [data.data], offset)
-        with self._seeking, open(self._descriptor, "r+b" if write else "rb", buffering=0, closefd=False) as file:
-            file.seek(offset)
-            return (file.write(data.data) if write else file.readinto(data.data)) or 0
+        with self._opened() as descriptor:
+            if hasattr(os, "preadv"):
+                return os.pwrite(descriptor, data.data, offset) if write else os.preadv(descriptor, [data.data], offset)
+            with self._seeking, open(descriptor, "r+b" if write else "rb", buffering=0, closefd=False) as file:
+                file.seek(offset)
+                return (file.write(data.data) if write else file.readinto(data.data)) or 0
 
-    def _set_direct(self, direct: bool) -> None:
-        if sys.platform != "linux":
-            return
-        import fcntl
 
-        with contextlib.suppress(OSError):
-            flags = fcntl.fcntl(self._descriptor, fcntl.F_GETFL)
-            fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags | os.O_DIRECT if direct else flags & ~os.O_DIRECT)
-            self.direct = direct
+def _open_for_reading(path: Path) -> int:
+    try:
+        return os.open(path, os.O_RDONLY | _BINARY)
+    except OSError as error:
+        raise PagemoeError(f"cannot open {path}: {error.strerror}") from error
+
+
+def _differ(one: os.stat_result, other: os.stat_result) -> bool:
+    return one.st_mtime_ns != other.st_mtime_ns or one.st_size != other.st_size
 
 
 def _is_aligned(data: Bytes, offset: int) -> bool:
@@ -197,4 +250,4 @@ def sync_folder(folder: Path) -> None:
         with contextlib.ExitStack() as stack:
             descriptor = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, descriptor)
-            os.fsync(descriptor)
+            sync(descriptor)

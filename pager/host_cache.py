@@ -11,7 +11,7 @@ from pagemoe.pager.layout import Key
 from pagemoe.pager.page_table import PageTable
 from pagemoe.pager.pinning import PinnedFrames
 from pagemoe.pager.slots import Slot, allocate_slots, drain
-from pagemoe.pager.workers import Transfer, Workers
+from pagemoe.pager.workers import Transfer, Workers, wait_for
 
 
 class HostCache:
@@ -36,8 +36,8 @@ class HostCache:
             self.table.unref(self._busy.pop())
         indices = [self._holding(key) for key in keys]
         for index in indices:
-            if (fill := self._fills[index]) is not None:
-                fill.result()
+            if (fill := self._fills[index]) is not None and (error := wait_for(fill)) is not None:
+                raise error
         return indices
 
     def load(self, key: Key, slot: Slot) -> None:
@@ -75,7 +75,7 @@ class HostCache:
         index = self.table.slot_of.get(key)
         if index is None or _failed(self._fills[index]):
             index = self._frame_for(key)
-            self._store.load(key, self._frames[index])
+            self._store.load(key, self._frames[index], on_a_thread=True)
             self._fills[index] = self._frames[index].job
         return index
 

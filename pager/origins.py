@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 
 from pagemoe.pager.buffers import Bytes, aligned_bytes
+from pagemoe.pager.extents import Extent
 from pagemoe.pager.files import DataFile
 from pagemoe.pager.layout import PageLayout, Tensors
 from pagemoe.pager.reader import StoredTensor
@@ -19,6 +20,9 @@ class Origin(Protocol):
 
     def read(self, layout: PageLayout, buffer: Bytes) -> None:
         """Fill `buffer` with the page. Runs on a worker thread."""
+
+    def extents(self, layout: PageLayout) -> list[Extent] | None:
+        """The ranges that `read` would copy, if copying is all that it would do."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +55,17 @@ class StoredPage:
                 value = assembly.convert(parts) if assembly.convert else torch.cat([p.reshape(-1) for p in parts])
                 layout.views(torch.from_numpy(buffer))[name].copy_(value.reshape(spec.shape))
 
+    def extents(self, layout: PageLayout) -> list[Extent] | None:
+        found = []
+        for name, spec in layout.specs.items():
+            assembly, start = self.tensors[name], layout.offsets[name]
+            if assembly.convert or any(part.dtype != spec.dtype or part.checksum for part in assembly.parts):
+                return None
+            for part in assembly.parts:
+                found.append(Extent(part.file, part.offset, start, part.nbytes))
+                start += part.nbytes
+        return found
+
 
 @dataclass(frozen=True, slots=True)
 class ComputedPage:
@@ -61,6 +76,9 @@ class ComputedPage:
 
     def read(self, layout: PageLayout, buffer: Bytes) -> None:
         self.fill(layout.views(torch.from_numpy(buffer)))
+
+    def extents(self, layout: PageLayout) -> None:
+        return None
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,3 +102,6 @@ class SpilledPage:
         stored = self.layout.views(torch.from_numpy(image))
         for name, target in layout.views(torch.from_numpy(buffer)).items():
             target.copy_(stored[name])
+
+    def extents(self, layout: PageLayout) -> list[Extent] | None:
+        return [Extent(self.file, self.offset, 0, self.nbytes)] if layout is self.layout else None

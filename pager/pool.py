@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
+from pagemoe.pager import interrupts
 from pagemoe.pager.copy_engine import CopyEngine
 from pagemoe.pager.disk_tier import DiskTier, LayerPages
 from pagemoe.pager.host_cache import HostCache
@@ -18,7 +19,7 @@ from pagemoe.pager.origins import Origin
 from pagemoe.pager.page_table import PageTable
 from pagemoe.pager.slots import Slot, allocate_slots, drain
 from pagemoe.pager.stats import Counters
-from pagemoe.pager.workers import Workers
+from pagemoe.pager.workers import Workers, wait_for
 
 _PRELOAD_AHEAD = 8
 
@@ -30,7 +31,7 @@ class Page(NamedTuple):
 
 
 class Pool:
-    """One thread at a time drives a pool. Its workers only move bytes."""
+    """One thread at a time drives a pool, inside an `interrupts.Deferred`. Its workers only move bytes."""
 
     def __init__(self, workers: Workers, workdir: Callable[[], Path]) -> None:
         self.counters = Counters()
@@ -290,11 +291,12 @@ class Pool:
         self.counters.peak_resident = max(self.counters.peak_resident, len(self.table.slot_of))
 
     def _await(self, key: Key, slot: Slot, *, fresh: bool = False) -> None:
+        interrupts.check()
         if slot.job is not None:
             start = time.perf_counter()
             if slot.read is not None:
-                slot.read.exception()
-            read, error, end = time.perf_counter(), slot.job.exception(), time.perf_counter()
+                wait_for(slot.read)
+            read, error, end = time.perf_counter(), wait_for(slot.job), time.perf_counter()
             self.counters.stall_seconds += end - start
             self.counters.link_seconds += 0.0 if self._copy_engine is None else end - read
             slot.job = slot.read = None

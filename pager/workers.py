@@ -1,12 +1,31 @@
-"""Threads that move pages while the caller computes."""
+"""What moves pages while the caller computes: the kernel itself where it can, and otherwise threads."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from pagemoe.pager import interrupts
+from pagemoe.pager.async_io import AsyncRead, ReadQueue
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.pager.extents import ReadPlan
 
 THREADS = 4
-Transfer = Future[None]
+Transfer = Future[None] | AsyncRead
+_WAIT_SECONDS = 0.05
+
+
+def wait_for(job: Transfer) -> BaseException | None:
+    """The job's error, once it has ended. Ctrl-C ends the wait, and leaves the job running."""
+    while not (job.wait() if isinstance(job, AsyncRead) else _ends_soon(job)):
+        interrupts.check()
+    return job.exception()
+
+
+def _ends_soon(job: Future[None]) -> bool:
+    try:
+        job.exception(_WAIT_SECONDS)
+    except TimeoutError:
+        return False
+    return True
 
 
 class Workers:
@@ -15,6 +34,7 @@ class Workers:
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(THREADS, thread_name_prefix="pagemoe-io")
         self._returning = self._executor
+        self._reads = ReadQueue()
         self._lost: BaseException | None = None
 
     def duplex(self) -> None:
@@ -29,7 +49,23 @@ class Workers:
         so that nobody reads the stale page in its place.
         """
         executor = self._returning if vital else self._executor
-        return executor.submit(self._run, work, [job for job in after if job is not None], vital)
+        earlier = [job for job in after if job is not None]
+        for job in earlier:
+            if isinstance(job, AsyncRead):  # no other thread can wait for it
+                job.exception()
+        return executor.submit(self._run, work, earlier, vital)
+
+    def read(
+        self, work: Callable[[], None], after: Iterable[Transfer | None], plan: ReadPlan, address: int
+    ) -> Transfer:
+        """As `submit`, for work that only fills the slot at `address` as `plan` says, and so may need no thread."""
+        earlier = [job for job in after if job is not None]
+        if all(isinstance(job, AsyncRead) or job.done() for job in earlier) and self._lost is None:
+            for job in earlier:
+                job.exception()
+            if read := self._reads.start(plan, address, work):
+                return read
+        return self.submit(work, earlier)
 
     def check(self) -> None:
         """Raise if a changed page was lost."""

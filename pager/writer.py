@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from pagemoe.pager import interrupts
 from pagemoe.pager.buffers import bytes_of
 from pagemoe.pager.files import DataFile
 from pagemoe.pager.header import Spec, encode_header
@@ -37,6 +38,7 @@ class TensorWriter:
 
     def append(self, name: str, rows: torch.Tensor | StoredTensor) -> None:
         for index in row_blocks(tuple(rows.shape)):
+            interrupts.check()
             data = bytes_of(rows[index].to(self._specs[name].dtype))
             assert self._cursors[name] + len(data) <= self._ends[name], name
             self._file.write(data, self._cursors[name])

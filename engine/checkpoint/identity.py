@@ -41,6 +41,12 @@ def check_identity(checkpoint: Checkpoint, expected: dict[str, Any], known: dict
     return found
 
 
+def check_unchanged(checkpoint: Checkpoint, *, at_path: bool = False) -> None:
+    """Raise if a file of weights has been written since it was opened, or with `at_path`, replaced."""
+    for file in checkpoint.files.values():
+        file.file.check_unchanged(at_path=at_path)
+
+
 def fingerprint(checkpoint: Checkpoint) -> list[str | int]:
     """Quick, for ranks to compare. Two fine-tunes of one model have the same headers, so some values count too."""
     tensors = [checkpoint.tensors[name] for name in sorted(checkpoint.tensors)]

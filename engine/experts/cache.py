@@ -17,6 +17,7 @@ from pagemoe.memory.planner import Replanner
 from pagemoe.pager.copy_engine import CopyEngine, CudaCopyEngine
 from pagemoe.pager.disk_tier import LayerPages
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.pager.interrupts import Deferred
 from pagemoe.pager.layout import Key, PageLayout
 from pagemoe.pager.pool import Pool
 from pagemoe.pager.stats import Counters
@@ -53,20 +54,24 @@ class ExpertCache:
         self._applied: Plan | None = None
         self._lock = threading.RLock()
         self._closed = False
+        self._process = os.getpid()
 
     def define(self, pool: Pool, layer: int, pages: LayerPages) -> None:
         """Add a layer's pages, or change their dtypes."""
-        pool.define(layer, pages)
-        if pool is self.trained:
-            self.gradients.pool.define(layer, LayerPages(PageLayout(pages.layout.specs), pages.count))
-        self.held.setdefault(layer, range(pages.count))
-        self._recount()
+        self.check_process()
+        with Deferred():
+            pool.define(layer, pages)
+            if pool is self.trained:
+                self.gradients.pool.define(layer, LayerPages(PageLayout(pages.layout.specs), pages.count))
+            self.held.setdefault(layer, range(pages.count))
+            self._recount()
 
     def define_state(self, state: StateSpecs) -> None:
         """Start a new optimiser's state."""
-        self.state.clear()
-        for layer, pages in self.trained.layers.items():
-            self.define(self.state, layer, LayerPages(_state_layout(pages.layout, state), pages.count))
+        with Deferred():
+            self.state.clear()
+            for layer, pages in self.trained.layers.items():
+                self.define(self.state, layer, LayerPages(_state_layout(pages.layout, state), pages.count))
 
     def hold_only(self, layer: int, experts: range) -> None:
         """Give up a layer's other experts, and any changes to them."""
@@ -123,16 +128,30 @@ class ExpertCache:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Hold the cache for this thread, with its slots allocated as the plan says."""
-        with self._lock:
+        """Hold the cache for this thread, with its slots allocated as the plan says.
+
+        Meanwhile Ctrl-C is raised only where a page is awaited, or at another `interrupts.check`.
+        """
+        self.check_process()
+        with Deferred(), self._lock:
             if self._closed:
                 raise PagemoeError("this model's pager is closed")
             if self.planner.plan is not self._applied:
                 self._apply(self.planner.plan)
             yield
 
+    def check_process(self) -> None:
+        """A forked child has none of the threads and reads that the pools wait for, and shares their scratch files."""
+        if os.getpid() != self._process:
+            raise PagemoeError(
+                "a paged model cannot be used in a forked child; load it in the child, "
+                'and start that with multiprocessing\'s "spawn" method'
+            )
+
     def close(self) -> None:
-        with self._lock:
+        if os.getpid() != self._process:
+            return
+        with Deferred(), self._lock:
             self._closed = True
             for pool in self.pools.values():
                 pool.close()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pagemoe.experts.cache import ExpertCache
 from pagemoe.experts.gradients import squared_norm
+from pagemoe.pager import interrupts
 from pagemoe.pager.layout import Key, Tensors
 from pagemoe.pager.pool import Page, Stream
 
@@ -41,6 +42,7 @@ def drive(
     cache: ExpertCache, layer: int, executor: Executor[Result], *, ahead: Sequence[Key] = (), train: bool = False
 ) -> Result:
     """Resident experts go first, and compute while the rest load. `ahead` is read behind those. Hold the cache."""
+    interrupts.check()
     inputs, keys = cache.inputs_of(layer), cache.weights.table.resident_first([(layer, e) for e in executor.experts])
     slots = min(len(pool.slots) for pool in ([*inputs, cache.gradients.pool] if train else inputs))
     groups = executor.divide([expert for _, expert in keys], slots)

@@ -1,4 +1,4 @@
-"""Stops a plain torch optimiser from training the trunk and silently missing the experts."""
+"""Stops an optimiser from silently stepping on part of a gradient: the trunk's alone, or half a backward pass's."""
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -7,9 +7,11 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from pagemoe.experts.gradients import GradientPages
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.torch_internals import accumulating
 
 
 class OptimizerGuard:
@@ -22,6 +24,7 @@ class OptimizerGuard:
         self._on_ranks = False
         self._passed: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # have stepped since the paged one last did
         self._removers: list[Callable[[], object]] = []
+        self._watches: list[RemovableHandle] = []
 
     def install(self) -> None:
         if not self._removers:
@@ -34,9 +37,26 @@ class OptimizerGuard:
         self._on_ranks = True
         self.install()
 
+    def watch(self, trunk: Iterable[Tensor]) -> None:
+        """A backward pass may stop after it has reached some of these, and before it has reached an expert."""
+        for handle in self._watches:
+            handle.remove()
+        self._watches = [parameter.register_hook(_weak_hook(self._before_gradient)) for parameter in trunk]
+
+    def check_whole(self) -> None:
+        if self._gradients.are_partial():
+            raise PagemoeError(
+                "a backward pass stopped half-way and left part of its gradients; call zero_grad, then run it again"
+            )
+
     def remove(self) -> None:
+        self.watch(())
         for remove in self._removers:
             remove()
+
+    def _before_gradient(self, _: Tensor) -> None:
+        if accumulating():
+            self._gradients.begin_backward()
 
     def _before_step(self, optimizer: Optimizer) -> None:
         if optimizer is self.paged():
@@ -70,11 +90,11 @@ class OptimizerGuard:
             )
 
 
-def _weak_hook(method: Callable[[Optimizer], None]) -> Callable[..., None]:
+def _weak_hook(method: Callable[[Any], None]) -> Callable[..., None]:
     reference = weakref.WeakMethod(method)
 
-    def hook(optimizer: Optimizer, *_: Any) -> None:
+    def hook(subject: Any, *_: Any) -> None:
         if alive := reference():
-            alive(optimizer)
+            alive(subject)
 
     return hook

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from pagemoe.memory.heap import Heap
+from pagemoe.pager import interrupts
 
 Work = Callable[[], None]  # one micro-batch, forward and backward
 
@@ -72,6 +73,7 @@ class Interleaver:
                     self._back.acquire()
                     if self._error is not None:
                         raise self._error
+                    interrupts.check()
                     if self._heap is not None:
                         self._heap.trim_above(0)
         finally:

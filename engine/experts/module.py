@@ -14,6 +14,7 @@ from pagemoe.experts.zero_grad import GradientFlag
 from pagemoe.memory.machine import free_ram, resolve_device
 from pagemoe.memory.plan import WINDOW
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.pager.interrupts import Deferred
 from pagemoe.pager.layout import Tensors
 from pagemoe.pager.pool import Pool
 from pagemoe.torch_internals import member_tables
@@ -58,9 +59,11 @@ class ExpertsModule(nn.Module):
     def expect_gradients(self) -> None:
         """Called before a backward pass adds to this layer's gradient pages."""
         self.pager.check_trainable(experts=True)
-        self.pager.cache.gradients.expect([self.layer])
-        self.pager.guard.install()
-        self.pager.cache.begin_training()
+        with Deferred():
+            self.pager.cache.gradients.begin_backward()
+            self.pager.cache.gradients.expect([self.layer])
+            self.pager.guard.install()
+            self.pager.cache.begin_training()
 
     def stacked(self, pool: Pool) -> Tensors:
         """Copies of the pages that this rank holds, on the CPU, stacked by expert as transformers keeps them."""
@@ -129,7 +132,7 @@ class ExpertsModule(nn.Module):
     def _overwrite(self, pool: Pool, stacks: dict[str, Tensor]) -> None:
         keys = self.local.keys(self.local.held if stacks else ())
         self.local.version += 1
-        with self.pager.cache.in_use(), pool.stream(keys, write=True, window=WINDOW) as pages:
+        with Deferred(whole=True), self.pager.cache.in_use(), pool.stream(keys, write=True, window=WINDOW) as pages:
             for (_, expert), tensors, _ in pages:
                 for name, stack in stacks.items():
                     tensors[name].copy_(stack[expert - self.local.held.start])

@@ -20,10 +20,12 @@ from pagemoe.decode.graphs.runner import GraphDecoding
 from pagemoe.decode.warm_start import warm_up
 from pagemoe.experts.balance import recording, router_losses
 from pagemoe.experts.step import RouterRecord
+from pagemoe.loader.checks import check_positions, finite_scores
 from pagemoe.models.export import export_model
 from pagemoe.models.loss import IGNORED, LossOutput, head_of, summed_loss, targets_of
 from pagemoe.models.paged import PagedModel
 from pagemoe.models.recompute import precision_for
+from pagemoe.pager import interrupts
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.torch_internals import version_of
 
@@ -46,9 +48,10 @@ class PagedCausalLM(PagedModel, internals.NeverCompiled):
             warnings.warn(f"this model's experts are quantised, so the export holds {base}", stacklevel=2)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        self.fused_decoding.prepare(self)
-        warm_up(self)
-        return super().generate(*args, **kwargs)
+        with interrupts.Deferred(), finite_scores(args, kwargs) as (args, kwargs):
+            self.fused_decoding.prepare(self)
+            warm_up(self)
+            return super().generate(*args, **kwargs)
 
 
 def paged_class(stock: type[PreTrainedModel]) -> type:
@@ -56,7 +59,10 @@ def paged_class(stock: type[PreTrainedModel]) -> type:
 
     @functools.wraps(stock.forward)  # `generate` reads the signature
     def forward(self: PagedCausalLM, *args: Any, **kwargs: Any) -> Any:
-        return _forward(self, stock.forward, dict(zip(names, args, strict=False)) | kwargs)
+        self.pager.cache.check_process()  # before torch's threads are wanted, which a forked child lacks too
+        with interrupts.Deferred():
+            interrupts.check()
+            return _forward(self, stock.forward, dict(zip(names, args, strict=False)) | kwargs)
 
     return type(stock.__name__, (PagedCausalLM, stock), {"forward": forward, "__module__": stock.__module__})
 
@@ -107,6 +113,7 @@ def _make_room(model: PagedCausalLM, arguments: dict[str, Any]) -> int:
     sequences, length = shape
     planner, cache = model.pager.cache.planner, internals.cache_in(arguments)
     if model.training and torch.is_grad_enabled():
+        check_positions(model.config, length)
         planner.begin_training(tokens=sequences * length)
         if arguments.get("use_cache") is None and cache is None:
             arguments["use_cache"] = False
@@ -114,6 +121,7 @@ def _make_room(model: PagedCausalLM, arguments: dict[str, Any]) -> int:
         total = length + internals.cache_length(cache)
         if cache is not None and (positions := arguments.get("position_ids")) is not None:
             total = int(positions.max()) + 1
+        check_positions(model.config, total)
         cached = 0 if arguments.get("use_cache") is False else sequences * total
         scoring = any(arguments.get(name) is not None for name in ("labels", "shift_labels"))
         planner.expect_pass(sequences * length, length=total, cached=cached, scoring=scoring)

@@ -74,7 +74,7 @@ def _options(defaults: GenerationConfig, tokenizer: PreTrainedTokenizerBase, par
 
 
 def _check_number(score: Tensor) -> None:
-    if score.isnan():
+    if not score.isfinite():
         raise PagemoeError(
             "the scores to choose from are not finite; try `pagemoe verify`, another --dtype or a milder penalty"
         )

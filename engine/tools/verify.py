@@ -1,7 +1,7 @@
 """Reading a checkpoint or a run from end to end, to name what is damaged."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -68,15 +68,21 @@ def _checkpoint_tensors(folder: Path, findings: Findings) -> Iterable[StoredTens
     return tensors
 
 
-def _run_tensors(folder: Path, findings: Findings) -> Iterator[StoredTensor]:
-    manifest = read_manifest(folder)
+def _run_tensors(folder: Path, findings: Findings) -> Iterable[StoredTensor]:
+    """The files are opened first, since a trainer's next save removes them. If it did meanwhile, that save is taken."""
+    while True:
+        manifest, tensors, problems = read_manifest(folder), list[StoredTensor](), []
+        for name, record in manifest.files.items():
+            try:
+                tensors += open_saved(folder, name, record).values()
+            except PagemoeError as error:
+                problems.append(str(error))
+        if not problems or read_manifest(folder).save == manifest.save:
+            break
     if (source := manifest.source) is not None:
         findings.attempt(lambda: check_identity(Checkpoint(find_original(folder, source)), source.files, {}))
-    for name, record in manifest.files.items():
-        try:
-            yield from open_saved(folder, name, record).values()
-        except PagemoeError as error:
-            findings.problems.append(str(error))
+    findings.problems += problems
+    return tensors
 
 
 def _read_whole(tensor: StoredTensor) -> None:

@@ -24,6 +24,7 @@ from pagemoe.models.saved_view import SavedView
 from pagemoe.options import check_number
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.header import Spec
+from pagemoe.pager.interrupts import Deferred
 from pagemoe.pager.layout import Key, Tensors
 from pagemoe.pager.pool import Page
 from pagemoe.pager.spill_file import Rows, copy_rows
@@ -119,11 +120,11 @@ class PagedOptimizer(torch.optim.Optimizer):
 
     def reduce_gradients(self) -> None:
         """Average the gradients over the ranks now, so that `step` need not."""
-        with torch.no_grad():
+        with Deferred(whole=True), torch.no_grad():
             for pager in self.pagers:
                 self.parallel.reduce_experts(pager)
             self.share.reduce()
-        self._reduced = True
+            self._reduced = True
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Clip and update. If the gradient is not finite nothing changes, and `grad_norm` shows it."""
@@ -131,9 +132,12 @@ class PagedOptimizer(torch.optim.Optimizer):
             raise PagemoeError("a newer optimiser has taken over this model's experts")
         with torch.enable_grad():
             loss = closure() if closure else None
-        if closure or not self._reduced:
-            self.reduce_gradients()
-        with torch.no_grad():
+        self._check_not_diverged()
+        for pager in self.pagers:
+            pager.guard.check_whole()
+        with Deferred(whole=True), torch.no_grad():
+            if closure or not self._reduced:
+                self.reduce_gradients()
             gradients = self._trunk_gradients()
             norm = self._norm(gradients)
             scale = self.grad_scale * self._clipping(norm)
@@ -143,27 +147,29 @@ class PagedOptimizer(torch.optim.Optimizer):
                 self._diverge()
             self._stepped_squares, self.grad_scale, self._reduced = [], 1.0, False
             if math.isfinite(norm):
-                diverged, self.diverged = self.diverged, True  # an error or Ctrl-C in the updates leaves this set
+                self.diverged = True  # an error, or a second Ctrl-C, leaves this set
                 for number, pager in enumerate(self.pagers):
                     self._step_experts(pager, number, scale)
                 self.share.step(partial(self._step_trunk, gradients, scale))
-                self.diverged = diverged
+                self.diverged = False
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
-        self._reduced = False
-        if self._stepped_squares:  # experts were stepped in backward, and the trunk now never will be
-            self._stepped_squares, self.diverged = [], True
-        for pager in self.pagers:
-            pager.cache.gradients.clear()
+        with Deferred():
+            super().zero_grad(set_to_none)
+            self._reduced = False
+            if self._stepped_squares:  # experts were stepped in backward, and the trunk now never will be
+                self._stepped_squares, self.diverged = [], True
+            for pager in self.pagers:
+                pager.cache.gradients.clear()
 
     def state_dict(self) -> dict[str, Any]:
         """Copies the experts' state into memory. `Trainer.save` streams it instead."""
         return materialise_state(self, super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        load_state(self, state_dict)
+        with Deferred(whole=True):
+            load_state(self, state_dict)
 
     def trunk(self) -> dict[str, nn.Parameter]:
         """The parameters that it steps, by the names that seed their rounding and that a run saves them under."""
@@ -192,6 +198,7 @@ class PagedOptimizer(torch.optim.Optimizer):
             Training(trunk=specs, kept=kept, stepped=stepped, state=self.rule.state, step_in_backward=step_in_backward)
         )
         pager.guard.paged = weakref.ref(self)
+        pager.guard.watch(trunk)
         pager.cache.gradients.consumer = partial(self._stepping, pager, number) if step_in_backward else None
 
     def _trunk_gradients(self) -> list[tuple[Tensor, Rows, dict[str, Any]]]:
@@ -234,6 +241,7 @@ class PagedOptimizer(torch.optim.Optimizer):
     @contextmanager
     def _stepping(self, pager: ExpertPager, number: int, keys: Sequence[Key]) -> Iterator[Consume]:
         """Step each expert as its backward ends. The global norm is not known yet, so each is clipped alone."""
+        self._check_not_diverged()
         with pager.cache.state.stream(keys, write=True, window=WINDOW) as states:
 
             def consume(gradient: Page, weights: Tensors, square: Tensor) -> None:
@@ -243,6 +251,13 @@ class PagedOptimizer(torch.optim.Optimizer):
                 self._step_expert(pager, number, weights, gradient, next(states), self._clipping(math.sqrt(square)))
 
             yield consume
+
+    def _check_not_diverged(self) -> None:
+        if self.diverged:
+            raise PagemoeError(
+                "a step or a load stopped half-way, so only some weights have changed; "
+                "load the last save, or make a new optimiser to go on from these weights"
+            )
 
     def _diverge(self) -> None:
         self.diverged = True

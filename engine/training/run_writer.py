@@ -9,7 +9,7 @@ from typing import Any
 import filelock
 
 from pagemoe.checkpoint.folder import small_files
-from pagemoe.checkpoint.identity import identify, source_record
+from pagemoe.checkpoint.identity import check_unchanged, identify, source_record
 from pagemoe.checkpoint.manifest import (
     LOCK_FILE,
     MANIFEST_FILE,
@@ -148,6 +148,7 @@ class RunWriter:
         if model is None:
             return manifest
         origin = model.provenance
+        check_unchanged(origin.checkpoint, at_path=True)  # a run is of no use without the source that it names
         if not self._files:  # so that transformers finds the tokenizer in the run too
             for path in small_files(origin.checkpoint.folder):
                 write_durably(self.folder / path.name, path.read_bytes())

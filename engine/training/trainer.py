@@ -20,6 +20,7 @@ from pagemoe.models.loss import IGNORED, targets_of
 from pagemoe.models.paged import PagedModel
 from pagemoe.options import TrainConfig, check_type
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.pager.interrupts import Deferred
 from pagemoe.torch_internals import accumulating, transforms_active
 from pagemoe.training.accumulation import may_interleave, run_interleaved
 from pagemoe.training.configured import learning_rate, optimizer_for
@@ -68,7 +69,7 @@ class Trainer:
         if not torch.is_grad_enabled() or transforms_active():
             return self.model(*args, **kwargs)
         config, penalty = self.config, None
-        with recording(self.optimizer.pagers if config.balance_coef or config.z_coef else []) as records:
+        with Deferred(), recording(self.optimizer.pagers if config.balance_coef or config.z_coef else []) as records:
             output = self.model(*args, **kwargs)
         if records:
             balance, z = router_losses(records, kwargs.get("attention_mask"), self.parallel)
@@ -81,9 +82,17 @@ class Trainer:
 
     def backward(self, loss: Tensor) -> None:
         """Add one micro-batch, weighted by its labelled tokens, to this step's gradients."""
-        self._backward(loss)
-        if len(self._pending.weights) >= self.config.grad_accum:
-            self.optimizer.reduce_gradients()
+        with Deferred(whole=self.config.step_in_backward):
+            earlier = len(self._pending.weights)
+            try:
+                self._backward(loss)
+            except BaseException as error:
+                if len(self._pending.weights) > earlier:
+                    self._start_step_again()
+                    error.add_note("This step's gradients were dropped: give all of its micro-batches again.")
+                raise
+            if len(self._pending.weights) >= self.config.grad_accum:
+                self.optimizer.reduce_gradients()
 
     def _backward(self, loss: Tensor) -> None:
         if getattr(self.model, PARALLEL_ATTRIBUTE, self.parallel) is not self.parallel:
@@ -124,14 +133,14 @@ class Trainer:
             raise PagemoeError("stepping in backward keeps no gradients to accumulate, so give one micro-batch")
         self._check_between_steps("train_step")
         self.parallel.agree({"number of micro-batches": len(batches)})
-        [self._pending.divisor] = self.parallel.total([sum(map(self._weight_of, batches))])
-        try:
-            self._accumulate(batches)
-        except BaseException:
-            self._pending = _Accumulation()
-            self.optimizer.zero_grad()
-            raise
-        return self._update()
+        with Deferred(whole=self.config.step_in_backward):
+            [self._pending.divisor] = self.parallel.total([sum(map(self._weight_of, batches))])
+            try:
+                self._accumulate(batches)
+            except BaseException:
+                self._start_step_again()
+                raise
+            return self._update()
 
     def save(self, path: str | os.PathLike[str]) -> int:
         """Write what changed since the last save, atomically, and return the bytes written.
@@ -141,8 +150,10 @@ class Trainer:
         self._check_between_steps("save")
         if self.optimizer.diverged:
             raise PagemoeError("this trainer stopped in the middle of a step or a load, so its state must not be saved")
-        return self.claim(path).save(self.optimizer, {"steps": self.steps, "notes": self.notes})
+        with Deferred():
+            return self.claim(path).save(self.optimizer, {"steps": self.steps, "notes": self.notes})
 
+    @Deferred(whole=True)
     def load(self, path: str | os.PathLike[str]) -> None:
         """Continue a run: its weights, optimiser state, step count and random state replace the present ones."""
         with self.parallel.together():
@@ -152,8 +163,7 @@ class Trainer:
             with self.parallel.together():
                 run = Run(writer.folder)
                 view = view_for(run, self.optimizer)
-                self._pending = _Accumulation()
-                self.optimizer.zero_grad()
+                self._start_step_again()
                 resume(run, view, self.optimizer)
         except BaseException:
             if writer is not held:
@@ -194,6 +204,11 @@ class Trainer:
             for batch in batches:
                 work(batch)
 
+    def _start_step_again(self) -> None:
+        self._pending = _Accumulation()
+        self.optimizer.zero_grad()
+
+    @Deferred(whole=True)
     def _update(self) -> StepResult:
         pending, self._pending = self._pending, _Accumulation()
         total, lr = sum(pending.weights), self.optimizer.param_groups[0]["lr"]

@@ -168,3 +168,9 @@ def test_sampling_from_scores_that_are_not_finite(tiny, tmp_path):
     tensors = load_file(tiny / path.name)
     save_file(tensors | {"model.norm.weight": tensors["model.norm.weight"] * float("nan")}, path)
     assert "not finite" in cli("generate", path.parent, "--prompt", "a", "--temperature", 1, "--device", "cpu").refusal
+
+
+@pytest.mark.parametrize("command", ["train", "build"])
+def test_an_absurd_batch_is_refused_before_it_is_planned(tiny, tmp_path, command):
+    words = [*commands(tiny, tmp_path)[command], "--batch-size", 10**8, "--grad-accum", 10**8]
+    assert "65536 is the most" in refusal_leaving(tmp_path, *words)

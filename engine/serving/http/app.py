@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from pagemoe.chat.prompts import TooLong
+from pagemoe.checkpoint.identity import check_unchanged
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.serving.http.access import Access
 from pagemoe.serving.http.exchange import Exchange
@@ -51,6 +52,10 @@ class Routes:
         return app
 
     async def health(self) -> Response:
+        try:
+            check_unchanged(self._service.model.provenance.checkpoint)
+        except PagemoeError:  # its message has a path, and this route needs no key
+            return JSONResponse({"status": "unhealthy", "reason": "the model's files have changed"}, status_code=503)
         return JSONResponse({"status": "ok"})
 
     async def metrics(self) -> Response:

@@ -1,5 +1,7 @@
 """A server with no key, in this process, where its model's replies and failures can be scripted."""
 
+import os
+import shutil
 import socket
 import threading
 from unittest import mock
@@ -120,3 +122,17 @@ def test_a_port_in_use_and_a_missing_extra_each_get_one_line():
         access.listen("127.0.0.1", taken.getsockname()[1])
     with mock.patch.dict("sys.modules", uvicorn=None):
         assert "pip install '.[serve]'" in cli("serve", "absent").refusal
+
+
+class TestWithASourceOfItsOwn:
+    @pytest.fixture
+    def service(self, talker, open_service, tmp_path):
+        return open_service(shutil.copytree(talker, tmp_path / "source"), max_context=512, resident=2)
+
+    def test_a_truncated_source_makes_the_server_unhealthy(self, client, tmp_path):
+        def health():
+            return httpx.get(str(client.base_url).removesuffix("v1/") + "health", trust_env=False)
+
+        assert health().status_code == 200
+        os.truncate(tmp_path / "source" / "model.safetensors", 10_000)
+        assert (health().status_code, health().json()["status"]) == (503, "unhealthy")
