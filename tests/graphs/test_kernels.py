@@ -179,7 +179,7 @@ def admit_on_the_host(table, layer, experts, guess):
         if guess:
             table.expect(key)
         else:
-            table.pin(table.slot_of[key])
+            table.ref(table.slot_of[key])
             pinned.append(table.slot_of[key])
     return missing, pinned
 
@@ -221,7 +221,7 @@ def test_the_device_evicts_just_what_the_page_table_would(slots):
             if layer < 2:
                 admit(layer + 1, rng.choices(range(experts), k=tokens), tokens, guess=True)
             for slot in pinned:
-                table.unpin(slot)
+                table.unref(slot)
     np.testing.assert_allclose(rates.cpu(), np.concatenate([table.rates(i, experts) for i in range(3)]), rtol=1e-5)
 
 

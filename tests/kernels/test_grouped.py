@@ -242,8 +242,9 @@ def test_the_check_launches_the_binaries_that_the_layer_will(monkeypatch, sizes)
     tried, variants = set(), [set()]
     monkeypatch.setitem(KINDS, "lora", (*KINDS["lora"][:2], *sizes))
     monkeypatch.setattr(tiled_check, "checked", checked)
-    for name, stand_in in {"launch": launch, "runs_triton": bool, "assert_near": lambda *_, **__: None}.items():
-        monkeypatch.setattr(selfcheck, name, stand_in)
+    monkeypatch.setattr(backends, "launch", launch)
+    monkeypatch.setattr(backends, "runs_triton", bool)
+    monkeypatch.setattr(selfcheck, "assert_near", lambda *_, **__: None)
     experts = Experts("lora", torch.float32)
     experts.run(*experts.inputs(6))
     assert variants[0] and variants[0] <= tried
