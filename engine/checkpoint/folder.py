@@ -11,6 +11,9 @@ import transformers
 from transformers import PreTrainedConfig
 
 from pagemoe.checkpoint import internals
+from pagemoe.checkpoint.gguf.container import first_part, open_parts
+from pagemoe.checkpoint.gguf.header import is_gguf
+from pagemoe.checkpoint.gguf.tokenizer import Vocabulary
 from pagemoe.checkpoint.packed_format import STORE_FILE, StoreRecord
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.reader import StoredTensor, TensorFile
@@ -50,14 +53,26 @@ class Checkpoint:
         except (ValueError, TypeError) as error:
             raise PagemoeError(f"{path} is not a valid generation config: {error}") from error
 
+    def small_files(self) -> dict[str, bytes]:
+        """The config, tokenizer and template files that travel with its weights, by name."""
+        return {path.name: path.read_bytes() for path in small_files(self.folder)}
+
+    def trains_adapter(self, module: str) -> bool:
+        """Whether LoRA should train this projection: not if the format's own runtime would leave its adapter out."""
+        return True
+
 
 def find_folder(source: str | os.PathLike[str], revision: str | None = None) -> Path:
     """A local folder, or the download of a hub id."""
     path = Path(source).expanduser()
     if path.is_dir():
         return path.absolute()
+    if path.is_file() and is_gguf(path):
+        return first_part(path.absolute())
     if path.exists():
-        raise PagemoeError(f"{path} is a file; give the folder that holds config.json and the safetensors files")
+        raise PagemoeError(
+            f"{path} is a file, but not a GGUF; give the folder that holds config.json and the safetensors files"
+        )
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         raise PagemoeError(
             f"there is no folder {path}; give a checkpoint folder, a run folder or a hub id (owner/name)"
@@ -148,6 +163,9 @@ def check_supported(config: PreTrainedConfig) -> None:
 
 
 def load_tokenizer(folder: Path) -> Any:
+    """Of a checkpoint's `folder`, which for a GGUF is its file."""
+    if folder.is_file():
+        return Vocabulary(open_parts(folder)[0].metadata).tokenizer()
     if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise PagemoeError(f"{folder} has no tokenizer; copy tokenizer.json and tokenizer_config.json into it")
     try:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pagemoe.checkpoint.folder import Checkpoint
 from pagemoe.checkpoint.manifest import SourceRecord
+from pagemoe.checkpoint.stored import OwnLayout
 from pagemoe.pager.buffers import aligned_bytes
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.files import DataFile
@@ -24,6 +25,8 @@ def identify(checkpoint: Checkpoint, known: dict[str, Any] | None = None) -> dic
     """
     config = json.dumps(checkpoint.config_values, sort_keys=True)
     found: dict[str, Any] = {"config.json": {"checksum": f"{zlib.crc32(config.encode()):08x}"}}
+    if isinstance(checkpoint, OwnLayout):  # its config is made from its files
+        found.clear()
     for name, file in checkpoint.files.items():
         stamp, before = {"size": file.file.size, "modified": file.file.modified}, (known or {}).get(name, {})
         found[name] = before if stamp.items() <= before.items() else stamp | {"checksum": _checksum(file.file)}
@@ -34,8 +37,9 @@ def check_identity(checkpoint: Checkpoint, expected: dict[str, Any], known: dict
     found = identify(checkpoint, known)
     for name in sorted(found.keys() | expected.keys()):
         if found.get(name, {}).get("checksum") != expected.get(name, {}).get("checksum"):
+            path = checkpoint.folder if isinstance(checkpoint, OwnLayout) else checkpoint.folder / name
             raise PagemoeError(
-                f"{checkpoint.folder / name} has changed since the run was trained from it; restore it, "
+                f"{path} has changed since the run was trained from it; restore it, "
                 "or point to an unchanged copy with `pagemoe verify RUN --source FOLDER`"
             )
     return found
@@ -54,8 +58,13 @@ def fingerprint(checkpoint: Checkpoint) -> list[str | int]:
     return [*sorted(file.header_checksum for file in checkpoint.files.values()), zlib.crc32(b"".join(samples))]
 
 
+def resolved(path: Path) -> Path:
+    """A file keeps its name: in the hub's cache it is a link to a blob, and its other parts lie beside the link."""
+    return path.parent.resolve() / path.name if path.is_file() else path.resolve()
+
+
 def source_record(run: Path, checkpoint: Checkpoint, hub_id: str | None, files: dict[str, Any]) -> SourceRecord:
-    path = checkpoint.folder.resolve()
+    path = resolved(checkpoint.folder)
     try:
         relative = os.path.relpath(path, run.resolve())
     except ValueError:  # on another Windows drive

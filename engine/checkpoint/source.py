@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from pagemoe.checkpoint.folder import Checkpoint, find_folder
-from pagemoe.checkpoint.identity import check_identity, fingerprint
+from pagemoe.checkpoint.gguf.checkpoint import GgufCheckpoint
+from pagemoe.checkpoint.identity import check_identity, fingerprint, resolved
 from pagemoe.checkpoint.manifest import SourceRecord, is_run
 from pagemoe.checkpoint.run import Run
 from pagemoe.pager.errors import PagemoeError
@@ -23,23 +24,27 @@ class Source:
         return [fingerprint(self.checkpoint), self.run and [r.checksum for r in self.run.manifest.files.values()]]
 
 
+def open_checkpoint(path: Path) -> Checkpoint:
+    return GgufCheckpoint(path) if path.is_file() else Checkpoint(path)
+
+
 def open_source(source: str | os.PathLike[str]) -> Source:
     folder = find_folder(source)
     if not is_run(folder):
-        return Source(Checkpoint(folder), None if Path(source).expanduser().is_dir() else str(source))
+        return Source(open_checkpoint(folder), None if Path(source).expanduser().exists() else str(source))
     run = Run(folder)
     record = run.manifest.source
     if record is None:
         raise PagemoeError(f"{folder} was saved from a module of your own; open it with Trainer.load")
-    checkpoint = Checkpoint(find_original(folder, record))
+    checkpoint = open_checkpoint(find_original(folder, record))
     return Source(checkpoint, record.hub_id, run, check_identity(checkpoint, record.files, record.files))
 
 
 def find_original(run: Path, record: SourceRecord) -> Path:
     """Where the source was; else where it is if it moved together with the run; else the hub."""
     for folder in (Path(record.path), run / record.relative_path):
-        if (folder / "config.json").exists():
-            return folder.resolve()
+        if folder.is_file() or (folder / "config.json").exists():
+            return resolved(folder)
     if record.hub_id is not None:
         return find_folder(record.hub_id, revision=Path(record.path).name)
     raise PagemoeError(

@@ -1,9 +1,9 @@
 """A plain, quantised or packed checkpoint as the loader sees it: layers of pages, and the trunk's tensors."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from transformers import PreTrainedModel
@@ -31,10 +31,32 @@ class StoredLayer:
     format: LayerFormat
 
 
+@dataclass(frozen=True, eq=False)
+class StoredMatrix:
+    """A weight of the trunk that stays quantised in memory."""
+
+    format: Format
+    shape: tuple[int, ...]
+    read: Callable[[], Sequence[torch.Tensor]]  # the format's tensors
+
+    @property
+    def nbytes(self) -> int:
+        return sum(spec.nbytes for spec in self.format.specs(*self.shape))
+
+
 @dataclass(frozen=True)
 class StoredModel:
     layers: list[StoredLayer]
     trunk: dict[str, Any]  # each is read by indexing with `...`
+    # By module. transformers loads a `blank` for each, and tied modules share one.
+    quantised: dict[str, StoredMatrix] = field(default_factory=dict)
+
+
+@runtime_checkable
+class OwnLayout(Protocol):
+    """A checkpoint whose names and layout are not those of transformers."""
+
+    def stored(self, skeleton: PreTrainedModel, *, in_phase: bool) -> StoredModel: ...
 
 
 def page_specs(dense: Mapping[str, Spec], format: LayerFormat, transposed: bool) -> dict[str, Spec]:
@@ -51,6 +73,8 @@ def page_specs(dense: Mapping[str, Spec], format: LayerFormat, transposed: bool)
 
 def open_stored(skeleton: PreTrainedModel, checkpoint: Checkpoint, *, in_phase: bool) -> StoredModel:
     """`in_phase` lays pages out for reading straight into a slot. Only a CPU multiplies well from any address."""
+    if isinstance(checkpoint, OwnLayout):
+        return checkpoint.stored(skeleton, in_phase=in_phase)
     if checkpoint.store is not None:
         return _open_packed(skeleton, checkpoint.store, dict(checkpoint.tensors))
     view: dict[str, Any] = dense_view(checkpoint.tensors, checkpoint.format)
@@ -104,22 +128,27 @@ def _open_packed(skeleton: PreTrainedModel, record: StoreRecord, tensors: dict[s
         origins = [_packed_page(tensors, f"{name}.{expert}.", page) for expert in range(count)]
         layers.append(StoredLayer(name, decoder_layer_of(name), LayerPages(page, count, origins.__getitem__), format))
     trunk = {key: tensor for key, tensor in tensors.items() if not key.endswith(f".{FILLER}")}
-    _blank_int8_weights(skeleton, record, trunk)
-    return StoredModel(layers, trunk)
+    return StoredModel(layers, trunk, _take_int8_weights(skeleton, record, trunk))
 
 
-def _blank_int8_weights(skeleton: PreTrainedModel, record: StoreRecord, trunk: dict[str, Any]) -> None:
-    """transformers loads stand-ins, until `convert_modules` reads the real ones."""
-    weights, done = dict(skeleton.named_parameters(remove_duplicate=False)), set()
+def _take_int8_weights(
+    skeleton: PreTrainedModel, record: StoreRecord, trunk: dict[str, Any]
+) -> dict[str, StoredMatrix]:
+    weights = dict(skeleton.named_parameters(remove_duplicate=False))
+    done: dict[torch.Tensor, StoredMatrix] = {}
     for key in (f"{name}.weight" for name in record.int8_modules):
         if key not in weights or weights[key].dim() != 2:
             raise PagemoeError(f"{STORE_FILE} says that {key} is int8, but the model has no such matrix")
         if (weight := weights[key]) not in done:  # a tied weight is stored once
             data, scales = Int8().specs(*weight.shape)
-            _take(trunk, key, data)
-            _take(trunk, key + SCALES, scales)
+            parts = _take(trunk, key, data), _take(trunk, key + SCALES, scales)
             trunk[key] = blank(data.shape, weight.dtype)
-            done.add(weight)
+            done[weight] = StoredMatrix(Int8(), data.shape, partial(_read_all, parts))
+    return {name: done[weights[f"{name}.weight"]] for name in record.int8_modules}
+
+
+def _read_all(tensors: Sequence[StoredTensor]) -> list[torch.Tensor]:
+    return [tensor[...] for tensor in tensors]
 
 
 def blank(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

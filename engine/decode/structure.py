@@ -16,9 +16,9 @@ from transformers import PreTrainedConfig
 from pagemoe.experts.layer import TokenDispatcher
 from pagemoe.experts.module import ExpertsModule
 from pagemoe.kernels.matrix import KINDS, Matrix
-from pagemoe.models.int8_trunk import Int8Linear
 from pagemoe.models.layer import router_beside
 from pagemoe.models.paged import PagedModel
+from pagemoe.models.quantised_trunk import QuantisedLinear
 from pagemoe.quant.codes import GROUP
 from pagemoe.torch_internals import GLOBAL_HOOK_TABLES, hook_tables, member_tables
 
@@ -123,9 +123,9 @@ def _check_unhooked(module: nn.Module) -> None:
 
 
 def _projection(module: Any) -> Matrix:
-    if type(module) not in (nn.Linear, Int8Linear) or module.bias is not None:
+    if type(module) not in (nn.Linear, QuantisedLinear) or module.bias is not None:
         raise _Unfit
-    return _checked(module.matrix if isinstance(module, Int8Linear) else Matrix(module.weight))
+    return _checked(module.matrix if isinstance(module, QuantisedLinear) else Matrix(module.weight))
 
 
 def _gain(norm: Any) -> Matrix:

@@ -25,8 +25,9 @@ class _ThreadsStep(threading.local):
 class ExpertPager:
     """`stats`, `grad` and `close` are public. The rest is for the engine."""
 
-    def __init__(self, cache: ExpertCache, *, inference_only: bool = False) -> None:
-        self.cache, self.inference_only = cache, inference_only
+    def __init__(self, cache: ExpertCache, *, frozen_trunk: bool = False) -> None:
+        """`frozen_trunk` says that training would have to change trunk weights that are quantised."""
+        self.cache, self._frozen_trunk = cache, frozen_trunk
         self.layers: dict[int, ExpertLayer] = {}
         self.dispatchers: dict[int, Dispatcher] = {}  # each is that layer itself, or a wrapper around it
         self.parallel = ALONE
@@ -104,12 +105,15 @@ class ExpertPager:
 
     def check_trainable(self, *, experts: bool) -> None:
         """Raise if training cannot start. `experts` says whether they would be trained."""
-        if self.inference_only:
-            raise PagemoeError("this store has an int8 trunk, which is for inference; build one without it to train")
         format = next(filter(None, (layer.maths.quantised for layer in self.layers.values())), None)
         if experts and format is not None and self.cache.trained is self.cache.weights:
             raise PagemoeError(
                 f"these experts are quantised to {format.name}, which is too coarse to hold a gradient step; "
+                "train LoRA adapters (--trainable lora), or start from a dense checkpoint"
+            )
+        if self._frozen_trunk:
+            raise PagemoeError(
+                "this model's trunk is quantised, which is too coarse to hold a gradient step; "
                 "train LoRA adapters (--trainable lora), or start from a dense checkpoint"
             )
 

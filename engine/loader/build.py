@@ -22,10 +22,10 @@ from pagemoe.loader.model import PagedCausalLM, paged_class
 from pagemoe.memory.machine import resolve_device
 from pagemoe.memory.needs import DEFAULT_CONTEXT, Budget, StateSpecs, Training, Trunk, Workload
 from pagemoe.memory.plan import WINDOW, Alternatives, halvings
-from pagemoe.models.int8_trunk import convert_modules
 from pagemoe.models.layer import ModelExperts, router_beside
 from pagemoe.models.lora import adapt_attention, adapter_pages, is_adapter
 from pagemoe.models.paged import Provenance
+from pagemoe.models.quantised_trunk import convert_modules
 from pagemoe.models.restore import restore_source
 from pagemoe.models.sizing import measure_trunk
 from pagemoe.options import DISPATCHES, DTYPES, METHODS, LoraConfig, check_choice, check_count, check_type
@@ -102,7 +102,6 @@ class ModelLoader:
         self.skeleton = internals.build_skeleton(self.checkpoint.config, self.dtype)
         self._stored = open_stored(self.skeleton, self.checkpoint, in_phase=self.device.type == "cpu")
         self.layers = self._stored.layers
-        self._int8_modules = self.checkpoint.store.int8_modules if self.checkpoint.store else []
         internals.strip_experts(self.skeleton)
         self._choose_trainable(self.skeleton)
         self._servers = Servers(remote or ())
@@ -164,7 +163,7 @@ class ModelLoader:
 
     def _new_pager(self, budget: Budget, workdir: str | os.PathLike[str] | None, dispatch: str) -> ExpertPager:
         cache = ExpertCache(budget, self.device, workdir, self.trainable)
-        pager = ExpertPager(cache, inference_only=bool(self._int8_modules))
+        pager = ExpertPager(cache, frozen_trunk=bool(self._stored.quantised) and self.trainable in ("all", None))
         for layer in self.layers:
             stock, scale = self.skeleton.get_submodule(layer.name), self.lora.scale if self.lora else 0.0
             maths = internals.maths_of(stock, scale, layer.format)
@@ -174,16 +173,16 @@ class ModelLoader:
         return pager
 
     def _measure_trunk(self) -> Trunk:
-        trunk, stored = measure_trunk(self.skeleton, self.layers), self.checkpoint.tensors
-        int8 = sum(stored[key].nbytes for name in self._int8_modules if (key := f"{name}.weight") in stored)
-        return replace(trunk, nbytes=trunk.nbytes - int8 * (self.dtype.itemsize - 1))
+        trunk = measure_trunk(self.skeleton, self.layers)
+        dense = {matrix: self.skeleton.get_submodule(name).weight for name, matrix in self._stored.quantised.items()}
+        return replace(trunk, nbytes=trunk.nbytes + sum(m.nbytes - weight.nbytes for m, weight in dense.items()))
 
     def _load_trunk(self) -> PreTrainedModel:
         # Weights made in inference mode could never be trained, and have no version counters.
         with torch.inference_mode(False):
             model, report = internals.load_trunk(self.skeleton, self._stored.trunk, self.dtype)
             _check_report(self.checkpoint, report)
-            convert_modules(model, self._int8_modules, lambda key: self.checkpoint.tensors[key][...])
+            convert_modules(model, self._stored.quantised)
             return model.to(self.device)
 
     def _choose_trainable(self, model: PreTrainedModel) -> None:
@@ -192,7 +191,8 @@ class ModelLoader:
         routers = (router_beside(model, layer.name) for layer in self.layers)
         routing = {id(parameter) for router in routers if router for parameter in router.parameters()}
         for name, parameter in model.named_parameters():
-            chosen = {"all": not is_adapter(name), "experts": id(parameter) in routing, "lora": is_adapter(name)}
+            adapts = is_adapter(name) and self.checkpoint.trains_adapter(name.rpartition(".")[0])
+            chosen = {"all": not is_adapter(name), "experts": id(parameter) in routing, "lora": adapts}
             parameter.requires_grad_(parameter.is_floating_point() and chosen.get(self.trainable or "", False))
 
     def _attach_experts(self, model: PreTrainedModel) -> None:

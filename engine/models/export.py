@@ -12,15 +12,17 @@ from torch import Tensor
 
 from pagemoe.checkpoint import internals
 from pagemoe.checkpoint.expert_layout import LayerLayout, locate_experts
-from pagemoe.checkpoint.folder import Checkpoint, small_files
+from pagemoe.checkpoint.folder import Checkpoint
 from pagemoe.checkpoint.identity import check_identity
 from pagemoe.checkpoint.manifest import SourceRecord
 from pagemoe.checkpoint.source import find_original
 from pagemoe.checkpoint.writing import SHARD_BYTES, Progress, distinct_state, new_folder, write_weights
 from pagemoe.experts.maths import LORA_A, LORA_B
 from pagemoe.experts.module import ExpertsModule, experts_in
+from pagemoe.kernels.precision import at_least_fp32
 from pagemoe.models.lora import LoraLinear, is_adapter
 from pagemoe.models.paged import PagedModel
+from pagemoe.models.quantised_trunk import QuantisedWeight, with_blanks
 from pagemoe.pager.buffers import aligned_bytes
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.files import write_durably
@@ -110,8 +112,8 @@ def _read_page(origin: Origin, layout: PageLayout, device: torch.device) -> Tens
 
 def write_small_files(model: PagedModel, folder: Path) -> None:
     """The source's tokenizer files, and the model's own configs."""
-    for path in small_files(model.provenance.checkpoint.folder):
-        write_durably(folder / path.name, path.read_bytes())
+    for name, content in model.provenance.checkpoint.small_files().items():
+        write_durably(folder / name, content)
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = experts_in(model)[0].anchor.dtype, [type(model).__name__]
     # Not `save_pretrained`, which does not sync, and refuses settings that published models ship with.
@@ -121,18 +123,20 @@ def write_small_files(model: PagedModel, folder: Path) -> None:
 
 def merged_trunk_tensor(model: PagedModel, name: str, tensor: Tensor) -> Tensor:
     module = model.get_submodule(name.rpartition(".")[0])
-    return module.merged_weight() if isinstance(module, LoraLinear) and name.endswith(".weight") else tensor
+    if not name.endswith(".weight") or not isinstance(module, LoraLinear | QuantisedWeight):
+        return tensor
+    weight = module.matrix.dense(at_least_fp32(tensor.dtype)) if isinstance(module, QuantisedWeight) else tensor
+    return (weight + module.update() if isinstance(module, LoraLinear) else weight).to(tensor.dtype)
 
 
 def base_trunk(model: PagedModel) -> dict[str, Tensor]:
+    """A quantised weight is a blank here, which `merged_trunk_tensor` replaces."""
     if model.pager.parallel.expert_parallel > 1:
         raise PagemoeError("this rank holds only some experts; save a run with Trainer.save, and export that")
-    if model.pager.inference_only:
-        raise PagemoeError("this store has an int8 trunk, which is for inference; use the model it was built from")
     for module in experts_in(model):
         module.pages_in_state_dict = False
     try:
-        return {name: tensor for name, tensor in distinct_state(model).items() if not is_adapter(name)}
+        return with_blanks(model, {name: t for name, t in distinct_state(model).items() if not is_adapter(name)})
     finally:
         for module in experts_in(model):
             module.pages_in_state_dict = True

@@ -10,12 +10,15 @@ from torch import Tensor, nn
 
 from pagemoe.experts.maths import LORA_A, LORA_B, ExpertMaths
 from pagemoe.kernels.adapters import add_update
+from pagemoe.models.quantised_trunk import QuantisedLinear, quantised_class
 from pagemoe.options import LoraConfig
 from pagemoe.pager.disk_tier import LayerPages
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout, Tensors
 from pagemoe.pager.origins import ComputedPage
 from pagemoe.seeds import generator_for
+
+_PLAIN = (nn.Linear, QuantisedLinear)  # any other subclass has a forward of its own
 
 
 class LoraLinear(nn.Linear):
@@ -32,8 +35,9 @@ class LoraLinear(nn.Linear):
         update = F.linear(F.linear(input.to(self.lora_A.dtype), self.lora_A), self.lora_B)
         return (y + self.lora_scale * update).to(y.dtype)
 
-    def merged_weight(self) -> Tensor:
-        return (self.weight + self.lora_scale * (self.lora_B @ self.lora_A)).detach().to(self.weight.dtype)
+    def update(self) -> Tensor:
+        """What merging adds to the weight."""
+        return self.lora_scale * (self.lora_B @ self.lora_A).detach()
 
 
 def is_adapter(name: str) -> bool:
@@ -42,7 +46,7 @@ def is_adapter(name: str) -> bool:
 
 def adapt_attention(model: nn.Module, config: LoraConfig) -> None:
     for name, linear in dict(_attention_projections(model)).items():
-        linear.__class__ = LoraLinear
+        linear.__class__ = quantised_class(LoraLinear) if isinstance(linear, QuantisedLinear) else LoraLinear
         down = _random_down(config.rank, linear.in_features, config.seed, name)
         linear.lora_A = nn.Parameter(down.to(linear.weight.device))
         linear.lora_B = nn.Parameter(linear.lora_A.new_zeros(linear.out_features, config.rank))
@@ -63,7 +67,7 @@ def adapter_pages(index: int, weights: LayerPages, maths: ExpertMaths, config: L
 def _attention_projections(model: nn.Module) -> Iterator[tuple[str, Any]]:
     for prefix, module in model.named_modules():
         if prefix.endswith(("attn", "attention")) or type(module).__name__.endswith("Attention"):
-            yield from ((name, m) for name, m in module.named_modules(prefix=prefix) if type(m) is nn.Linear)
+            yield from ((name, m) for name, m in module.named_modules(prefix=prefix) if type(m) in _PLAIN)
 
 
 def _random_down(rank: int, inputs: int, *seed: int | str) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pagemoe.checkpoint.identity import identify, source_record
 from pagemoe.checkpoint.packed_format import FILLER, TRUNK_FILE, StoreRecord
-from pagemoe.checkpoint.stored import page_specs
+from pagemoe.checkpoint.stored import OwnLayout, page_specs
 from pagemoe.checkpoint.writing import Progress, check_room, new_folder
 from pagemoe.experts.maths import BIAS
 from pagemoe.experts.module import ExpertsModule
@@ -167,7 +167,7 @@ def _original(model: PagedModel, folder: Path) -> dict[str, Any] | None:
     """Where the unquantised weights are, so that an adapter trained on the store can be merged into them."""
     origin = model.provenance
     checkpoint = origin.checkpoint
-    if origin.from_run or checkpoint.format:
+    if origin.from_run or checkpoint.format or isinstance(checkpoint, OwnLayout):
         return None
     if checkpoint.store is None:
         return asdict(source_record(folder, checkpoint, origin.hub_id, identify(checkpoint)))

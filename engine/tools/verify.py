@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pagemoe.checkpoint.folder import Checkpoint, find_folder
+from pagemoe.checkpoint.folder import find_folder
 from pagemoe.checkpoint.identity import check_identity, source_record
 from pagemoe.checkpoint.manifest import commit_manifest, is_run, read_manifest
 from pagemoe.checkpoint.run import open_saved
-from pagemoe.checkpoint.source import find_original
+from pagemoe.checkpoint.source import find_original, open_checkpoint
 from pagemoe.checkpoint.writing import Progress
 from pagemoe.loader.build import ModelLoader
 from pagemoe.pager.errors import PagemoeError
@@ -55,7 +55,7 @@ def point_to_source(run: Path, source: str | os.PathLike[str]) -> None:
         manifest = read_manifest(run)
         if manifest.source is None:
             raise PagemoeError(f"{run} was saved from a module of your own, and has no source")
-        checkpoint = Checkpoint(find_folder(source))
+        checkpoint = open_checkpoint(find_folder(source))
         files = check_identity(checkpoint, manifest.source.files, {})
         commit_manifest(run, replace(manifest, source=source_record(run, checkpoint, manifest.source.hub_id, files)))
     finally:
@@ -63,7 +63,7 @@ def point_to_source(run: Path, source: str | os.PathLike[str]) -> None:
 
 
 def _checkpoint_tensors(folder: Path, findings: Findings) -> Iterable[StoredTensor]:
-    tensors = Checkpoint(folder).tensors.values()
+    tensors = open_checkpoint(folder).tensors.values()
     findings.attempt(lambda: ModelLoader(folder, "cpu").check_trunk())
     return tensors
 
@@ -80,7 +80,7 @@ def _run_tensors(folder: Path, findings: Findings) -> Iterable[StoredTensor]:
         if not problems or read_manifest(folder).save == manifest.save:
             break
     if (source := manifest.source) is not None:
-        findings.attempt(lambda: check_identity(Checkpoint(find_original(folder, source)), source.files, {}))
+        findings.attempt(lambda: check_identity(open_checkpoint(find_original(folder, source)), source.files, {}))
     findings.problems += problems
     return tensors
 

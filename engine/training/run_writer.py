@@ -8,7 +8,6 @@ from typing import Any
 
 import filelock
 
-from pagemoe.checkpoint.folder import small_files
 from pagemoe.checkpoint.identity import check_unchanged, identify, source_record
 from pagemoe.checkpoint.manifest import (
     LOCK_FILE,
@@ -150,8 +149,8 @@ class RunWriter:
         origin = model.provenance
         check_unchanged(origin.checkpoint, at_path=True)  # a run is of no use without the source that it names
         if not self._files:  # so that transformers finds the tokenizer in the run too
-            for path in small_files(origin.checkpoint.folder):
-                write_durably(self.folder / path.name, path.read_bytes())
+            for name, content in origin.checkpoint.small_files().items():
+                write_durably(self.folder / name, content)
             sync_folder(self.folder.parent)
         origin.identity = origin.identity or identify(origin.checkpoint)
         source = source_record(self.folder, origin.checkpoint, origin.hub_id, origin.identity)

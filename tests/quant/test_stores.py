@@ -156,7 +156,6 @@ def test_what_cannot_be_packed_is_refused_and_leaves_nothing(tiny, models, tmp_p
     for quant in ("int8", "int4"):
         assert "model.layers.1.mlp.experts.3.down_proj holds a value that is not" in refusal(broken, "--quant", quant)
     assert "down_proj has 19; use int8" in refusal(tiny, "--quant", "int4")
-    assert "int8 trunk" in refusal(models("int8-trunk"))
     assert "needs --out" in cli("build", tiny, "--quant", "int8").refusal
     assert "already exists" in cli("build", tiny, "--out", tiny).refusal
     monkeypatch.setattr("pagemoe.checkpoint.writing.free_disk", lambda folder: 1000)

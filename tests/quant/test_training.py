@@ -147,13 +147,11 @@ def test_default_loading_works_and_full_training_is_refused_as_it_starts(models,
     assert not (tmp_path / "run").exists()
 
 
-def test_an_int8_trunk_scores_text_but_neither_trains_nor_exports(models, tmp_path):
+def test_an_int8_trunk_scores_text_and_trains_only_adapters(models, tmp_path):
     store, data = models("int8-trunk"), text_file(tmp_path)
     expected = dequantised_stock(store, models("dense"))(**token_batch()).loss
     assert_within(pagemoe.build_paged(store, "cpu")(**token_batch()).loss, expected, 1e-5)
     assert cli("eval", store, "--data", data, "--seq-len", 64, "--json").json["tokens"] > 0
-    assert "int8 trunk" in cli(*train_words(store, data, tmp_path / "run", "--trainable", "lora")).refusal
-    assert "int8 trunk" in cli("export", store, "--out", tmp_path / "out").refusal
-    with pytest.raises(PagemoeError, match="int8 trunk"):
-        pagemoe.PagedAdamW(build(store, "lora"), lr=0.1)
+    assert "--trainable lora" in cli(*train_words(store, data, tmp_path / "run", "--trainable", "all")).refusal
     assert list(tmp_path.iterdir()) == [data]
+    assert cli(*train_words(store, data, tmp_path / "run", "--trainable", "lora"), "--json").json["loss"] > 0
