@@ -13,6 +13,7 @@ from pagemoe.cli.generate import write
 from pagemoe.cli.options import COUNT, Text, model_options, sampling_options, take_given
 from pagemoe.cli.output import Bars, note
 from pagemoe.cli.signals import handling
+from pagemoe.cli.start import import_libraries
 from pagemoe.options import SamplingParams
 from pagemoe.pager.errors import PagemoeError
 
@@ -54,6 +55,7 @@ def command(source: str, system: str | None, max_new_tokens: int | None, **optio
 
 
 def open_service(source: str, options: dict[str, Any]) -> "Service":
+    import_libraries(source, options)
     from pagemoe.serving.service import Service
 
     service = Service(source, **options)

@@ -1,15 +1,19 @@
 """The `pagemoe` command: lazy subcommands, and one-line errors."""
 
+import copy
 import io
 import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
 from pagemoe.cli.advice import with_fitting_command
+from pagemoe.kernels.cores import cores
 from pagemoe.pager.errors import PagemoeError, PlanError
 
 _COMMANDS = (
@@ -26,6 +30,7 @@ _COMMANDS = (
     "report",
     "serve-experts",
 )
+_START_THEMSELVES = ("serve", "serve-experts", "report")  # they have quick checks first, or need no model
 # oneDNN keeps a kernel for every matrix shape it has seen, by default 1,024 of about 1 MiB each.
 _ENVIRONMENT = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 
@@ -35,7 +40,19 @@ class _LazyGroup(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return import_module(f"pagemoe.cli.{cmd_name.replace('-', '_')}").command if cmd_name in _COMMANDS else None
+        if cmd_name not in _COMMANDS:
+            return None
+        command = copy.copy(import_module(f"pagemoe.cli.{cmd_name.replace('-', '_')}").command)
+        if cmd_name not in _START_THEMSELVES:
+            command.callback = partial(_after_imports, command.callback, generates=cmd_name in ("generate", "chat"))
+        return command
+
+
+def _after_imports(callback: Callable[..., object], /, *, generates: bool, **options: Any) -> object:
+    from pagemoe.cli.start import import_libraries
+
+    import_libraries(options["source"] if generates else None, options)
+    return callback(**options)
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -48,6 +65,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    if "torch" not in sys.modules:
+        cores().keep_torch_to_quota()
+        warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a model's text is Unicode, whatever the code page
             stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")

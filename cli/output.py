@@ -102,6 +102,11 @@ class Bars:
         if self._live:
             self._progress.stop()
 
+    def refresh(self) -> None:
+        """Draw now, not at the next tick."""
+        if self._live:
+            self._progress.refresh()
+
     def note(self, text: str) -> None:
         self._progress.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
 

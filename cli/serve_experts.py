@@ -9,6 +9,7 @@ import click
 
 from pagemoe.cli.options import PATH, field_option, local_model_options, spin_briefly
 from pagemoe.cli.output import Bars, note, report_pager
+from pagemoe.cli.start import import_libraries
 from pagemoe.remote.settings import TOKEN_VARIABLE, Listening
 from pagemoe.units import format_size
 
@@ -47,6 +48,7 @@ def command(source: str, layers: range | None, **options: Any) -> None:
     """
     listening = Listening(**{name: options.pop(name) for name in vars(Listening())})
     spin_briefly()
+    import_libraries()
 
     from pagemoe.tools.expert_server.calls import layer_range
     from pagemoe.tools.expert_server.hosting import host

@@ -23,12 +23,12 @@ def aligned_bytes(size: int) -> Bytes:
         return np.frombuffer(mmap.mmap(-1, max(size, 1)), np.uint8)[:size]
     step = _HUGE_PAGE if size >= _HUGE_PAGE else BLOCK
     region = mmap.mmap(-1, size + step, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    data = np.frombuffer(region, np.uint8)
+    skip = -data.ctypes.data % step
     if step == _HUGE_PAGE:
         # Huge pages make a direct read a few long transfers instead of hundreds of short ones.
         with contextlib.suppress(AttributeError, OSError):
-            region.madvise(mmap.MADV_HUGEPAGE)
-    data = np.frombuffer(region, np.uint8)
-    skip = -data.ctypes.data % step
+            region.madvise(mmap.MADV_HUGEPAGE, skip, size)  # and none reaches past the end
     return data[skip : skip + size]
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from pagemoe.pager.buffers import Bytes
-from pagemoe.pager.extents import ReadPlan, plan_read
+from pagemoe.pager.extents import Extent, ReadPlan, plan_read
 from pagemoe.pager.files import DataFile
 from pagemoe.pager.layout import Key, PageLayout
 from pagemoe.pager.origins import Origin, SpilledPage
@@ -54,6 +54,11 @@ class DiskTier:
             self._counters.bytes_read += plan.nbytes
             self._note(key, slot, self._workers.read(work, (slot.job, self._last_job.get(key)), plan, slot.address))
 
+    def extents(self, key: Key) -> list[Extent] | None:
+        """Where a page's bytes are on disk, if it can be read as it lies there."""
+        layer = self.layers[key[0]]
+        return (self._current.get(key) or _first_origin(layer, key[1])).extents(layer.layout)
+
     def save(self, key: Key, slot: Slot) -> None:
         place = self._current[key] = self._place(key)
         self._counters.bytes_written += place.nbytes
@@ -86,7 +91,7 @@ class DiskTier:
     def _plan(self, key: Key, layer: LayerPages, current: Origin | None) -> ReadPlan | None:
         if current is None and (known := self._plans.get(key)) and known[0] is layer:
             return known[1]
-        if (extents := (current or _first_origin(layer, key[1])).extents(layer.layout)) is None:
+        if (extents := self.extents(key)) is None:
             return None
         plan = plan_read(extents)
         if current is None:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from pagemoe.pager import interrupts
+from pagemoe.pager.buffers import Bytes
 from pagemoe.pager.copy_engine import CopyEngine
 from pagemoe.pager.disk_tier import DiskTier, LayerPages
 from pagemoe.pager.host_cache import HostCache
@@ -163,6 +164,15 @@ class Pool:
                     self._fill(later, free)
             self._await(key, self.slots[slot])
             yield done
+
+    def adopt(self, key: Key, buffer: Bytes) -> None:
+        """Take a page that has been read already. Its memory replaces that of a free slot that was never touched."""
+        index = self.table.key_of.index(None)
+        assert len(buffer) == self.slot_bytes and self.slots[index].job is None and self._host is None
+        with torch.inference_mode(False):
+            self.slots[index] = Slot(index, torch.from_numpy(buffer))
+        self.table.place(key, index)
+        self.counters.peak_resident = max(self.counters.peak_resident, len(self.table.slot_of))
 
     def settle(self, keys: Sequence[Key]) -> list[int] | None:
         """Bring all these pages where a device can reach them without the host, and let every transfer end.

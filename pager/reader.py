@@ -8,6 +8,7 @@ from types import EllipsisType
 
 import torch
 
+from pagemoe.pager import early
 from pagemoe.pager.buffers import Bytes, bytes_of
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.files import DataFile
@@ -70,6 +71,8 @@ class StoredTensor:
 
     def __getitem__(self, index: slice | EllipsisType) -> torch.Tensor:
         part = self.rows(index)
+        if part is self and (tensor := self._read_early()) is not None:
+            return tensor
         tensor = torch.empty(part.shape, dtype=part.dtype, device="cpu")
         part.read_into(bytes_of(tensor))
         return tensor
@@ -78,6 +81,12 @@ class StoredTensor:
         part = self.rows(index)
         assert tuple(value.shape) == part.shape
         self.file.write(bytes_of(value.to(self.dtype)), part.offset)
+
+    def _read_early(self) -> torch.Tensor | None:
+        if early.current is None or self.checksum is not None:
+            return None
+        data = early.current.take_tensor(self.file, self.offset, self.nbytes)
+        return None if data is None else data.view(self.dtype).view(self.shape)
 
     def _check(self, crc: int) -> None:
         if self.checksum not in (None, f"{crc:08x}"):

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from pagemoe.experts.gradients import GradientPages
+from pagemoe.kernels.cores import cores
 from pagemoe.memory.machine import resolve_workdir
 from pagemoe.memory.needs import Budget, StateSpecs, Workload
 from pagemoe.memory.offload import Offload
@@ -138,6 +139,8 @@ class ExpertCache:
                 raise PagemoeError("this model's pager is closed")
             if self.planner.plan is not self._applied:
                 self._apply(self.planner.plan)
+            if self.copy_engine is None:
+                cores().look(torch.get_num_threads())
             yield
 
     def check_process(self) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from pagemoe.pager import early
 from pagemoe.pager.buffers import round_up
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.units import GIB, MIB
@@ -33,9 +34,10 @@ class Machine:
         """`share` is the part of free memory to offer."""
         on_gpu = device.type == "cuda"
         on_device = int(_less_margin(_free_on(device), 512 * MIB) * share) if on_gpu else None
+        ahead = early.current.stop() if early.current else 0  # the trunk and slots to be
         # Whatever the process holds beyond this ceiling is the caller's own data.
-        runtime = min(round_up(psutil.Process().memory_info().rss, 64 * MIB), 2 * GIB if on_gpu else 768 * MIB)
-        return cls(int(_less_margin(free_ram(), 192 * MIB) * share) + runtime, on_device, runtime)
+        runtime = min(round_up(psutil.Process().memory_info().rss - ahead, 64 * MIB), 2 * GIB if on_gpu else 768 * MIB)
+        return cls(int(_less_margin(free_ram() + ahead, 192 * MIB) * share) + runtime, on_device, runtime)
 
 
 def resolve_device(device: str | torch.device) -> torch.device:

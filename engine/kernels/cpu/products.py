@@ -9,6 +9,7 @@ import numba
 import numpy as np
 from numba import njit, prange
 
+from pagemoe.kernels.cores import cores
 from pagemoe.kernels.cpu.dots import ROUNDED_BYTES, STREAMS
 from pagemoe.kernels.cpu.native import call, keep_alive
 from pagemoe.kernels.cpu.simd import CACHE_LINE
@@ -21,7 +22,7 @@ OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy"}
 
 def use_threads(threads: int) -> int:
     """Have this thread's next kernels wake at most `threads` threads, and return how many that is."""
-    threads = max(1, min(threads, numba.config.NUMBA_NUM_THREADS))
+    threads = max(1, min(cores().for_kernels(threads), numba.config.NUMBA_NUM_THREADS))
     numba.set_num_threads(threads)
     return threads
 
