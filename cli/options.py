@@ -97,8 +97,10 @@ def _remote(ctx: click.Context, param: click.Parameter, addresses: tuple[str, ..
     return addresses
 
 
+revision_option = click.option("--revision", metavar="REV", help="A branch, tag or commit of a SOURCE on the hub.")
 local_model_options = combined(
     click.argument("source"),
+    revision_option,
     click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N."),
     click.option("--resident", metavar="N|P%", help="Experts on the device. By default, as many as fit."),
     click.option(

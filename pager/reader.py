@@ -97,14 +97,14 @@ class StoredTensor:
 class TensorFile:
     """An open safetensors file whose header has been checked. Nothing is mapped, so it may exceed RAM."""
 
-    def __init__(self, path: Path) -> None:
-        self.file = DataFile.open(path)
+    def __init__(self, path: Path | DataFile) -> None:
+        self.file = path if isinstance(path, DataFile) else DataFile.open(path)
         try:
             text = _read_header(self.file)
             start = 8 + len(text)
             header = parse_header(text, self.file.size - start)
         except PagemoeError as error:
-            raise PagemoeError(f"{path} is not a whole safetensors file: {error}") from error
+            raise PagemoeError(f"{self.file.path} is not a whole safetensors file: {error}") from error
         self.header_checksum = f"{zlib.crc32(text):08x}"
         self.tensors = {
             name: StoredTensor(

@@ -64,3 +64,11 @@ def talker(tiny, tmp_path_factory):
     from serving_support import with_template
 
     return with_template(tiny, tmp_path_factory.mktemp("talker") / "model")
+
+
+@pytest.fixture
+def mock_hub(monkeypatch, tmp_path):
+    from published_support import local_hub
+
+    with local_hub(monkeypatch, tmp_path / "hub-cache") as hub:
+        yield hub

@@ -1,8 +1,8 @@
 """A Hugging Face checkpoint folder, opened for reading in place."""
 
 import json
-import os
-import re
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,7 @@ import transformers
 from transformers import PreTrainedConfig
 
 from pagemoe.checkpoint import internals
-from pagemoe.checkpoint.gguf.container import first_part, open_parts
-from pagemoe.checkpoint.gguf.header import is_gguf
+from pagemoe.checkpoint.gguf.container import open_parts
 from pagemoe.checkpoint.gguf.tokenizer import Vocabulary
 from pagemoe.checkpoint.packed_format import STORE_FILE, StoreRecord
 from pagemoe.pager.errors import PagemoeError
@@ -21,20 +20,31 @@ from pagemoe.quant.published import take_scheme
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 MAX_JSON_BYTES = 256 << 20
-_SMALL_FILES = (  # by name, because people keep their data beside a model too
-    *("*config.json", "*.index.json", STORE_FILE, "chat_template.*", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.json", "tekken.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# By name, because people keep their data and their training settings beside a model too.
+TOKENIZER_FILES = (
+    *("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
+    *("tekken.json", "vocab.json", "vocab.txt", "merges.txt", "spiece.model", "tiktoken.model", "*.tiktoken"),
+    *("sentencepiece.bpe.model", "chat_template.jinja", "chat_template.json"),
 )
+SMALL_FILES = (
+    *("config.json", "generation_config.json", *TOKENIZER_FILES),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+)
+DESCRIPTIONS = (INDEX_FILE, STORE_FILE, ADAPTER_CONFIG)  # true only of the weights that they lie beside
+_SAME_AS = {"kimi_k2": "deepseek_v3"}  # published with a copy of the other family's code
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: dict[str, TensorFile] | None = None) -> None:
+        """`files` stand for shards that may not be in the folder, so that only their headers can be used."""
         self.folder = folder
         self.config_values = read_json(folder / "config.json")  # as opened: the folder may move during a run
         self.config = make_config(self.config_values, str(folder / "config.json"))
         self.format = take_scheme(self.config)  # of a published quantised checkpoint
         self.store = _store_record(folder)
-        self.files = {name: TensorFile(folder / name) for name in _shard_names(folder)}
+        self.is_readable = files is None
+        self.files = {name: TensorFile(folder / name) for name in _shard_names(folder)} if files is None else files
         self.tensors: dict[str, StoredTensor] = {}
         for file in self.files.values():
             for name, tensor in file.tensors.items():
@@ -62,55 +72,13 @@ class Checkpoint:
         return True
 
 
-def find_folder(source: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """A local folder, or the download of a hub id."""
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return path.absolute()
-    if path.is_file() and is_gguf(path):
-        return first_part(path.absolute())
-    if path.exists():
-        raise PagemoeError(
-            f"{path} is a file, but not a GGUF; give the folder that holds config.json and the safetensors files"
-        )
-    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
-        raise PagemoeError(
-            f"there is no folder {path}; give a checkpoint folder, a run folder or a hub id (owner/name)"
-        )
-    if path.parent.is_dir() and path.parent.name == "weights":
-        raise PagemoeError(f"there is no folder {path}")
-    return _download(source, revision)
-
-
-def _download(repository: str, revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download
-
-    def fetch(patterns: list[str], *, offline: bool) -> Path:
-        options: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ["*/*"], "local_files_only": offline}
-        return Path(snapshot_download(repository, revision=revision, **options))
-
-    def complete(*, offline: bool) -> Path:
-        folder = fetch(list(_SMALL_FILES), offline=offline)
-        check_supported(read_config(folder / "config.json"))  # before gigabytes are fetched for nothing
-        names = _listed_shards(folder)
-        if not all((folder / name).exists() for name in names):
-            fetch(names, offline=offline)
-        _shard_names(folder)
-        return folder
-
-    try:
-        return complete(offline=True)
-    except (OSError, ValueError):  # not in the cache, or only in part
-        pass
-    try:
-        return complete(offline=False)
-    except PagemoeError:
-        raise
-    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-        raise PagemoeError(
-            f"{repository} is not a local folder, and cannot be fetched from the hub: {cause}"
-        ) from error
+def usual_type(tensors: Iterable[StoredTensor]) -> torch.dtype | None:
+    """The floating-point type that holds the most weights, leaving quantised types aside."""
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in tensors:
+        if tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1:
+            sizes[tensor.dtype] += tensor.nbytes // tensor.dtype.itemsize
+    return max(sizes, key=sizes.__getitem__, default=None)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -133,6 +101,9 @@ def read_config(path: Path) -> Any:
 
 def make_config(values: dict[str, Any], origin: str) -> Any:
     kind = values.get("model_type")
+    if isinstance(kind, str) and kind in _SAME_AS and kind not in transformers.CONFIG_MAPPING:
+        kind = _SAME_AS[kind]
+        values = values | {"model_type": kind}
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise PagemoeError(f"{origin} has model_type {kind!r}, which transformers {transformers.__version__} lacks")
     try:
@@ -176,10 +147,9 @@ def load_tokenizer(folder: Path) -> Any:
         raise PagemoeError(f"cannot load the tokenizer in {folder}: {error}") from error
 
 
-def small_files(folder: Path) -> list[Path]:
+def small_files(folder: Path, patterns: tuple[str, ...] = SMALL_FILES) -> list[Path]:
     """The config, tokenizer and template files that travel with a model's weights."""
-    found = {path for pattern in _SMALL_FILES for path in folder.glob(pattern) if path.is_file()}
-    return sorted(path for path in found if not path.name.endswith((".index.json", STORE_FILE)))
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
 
 def _store_record(folder: Path) -> StoreRecord | None:
@@ -187,7 +157,7 @@ def _store_record(folder: Path) -> StoreRecord | None:
     return StoreRecord.parse(read_json(path), path) if path.exists() else None
 
 
-def _listed_shards(folder: Path) -> list[str]:
+def listed_shards(folder: Path) -> list[str]:
     if store := _store_record(folder):
         return store.files
     if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
@@ -199,7 +169,7 @@ def _listed_shards(folder: Path) -> list[str]:
 
 
 def _shard_names(folder: Path) -> list[str]:
-    names = _listed_shards(folder)
+    names = listed_shards(folder)
     for name in names:
         if not (folder / name).exists():
             raise PagemoeError(f"{folder / name} is missing; pagemoe reads weights from safetensors files only")

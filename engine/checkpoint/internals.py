@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +15,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
+from pagemoe.checkpoint.towers import remove_towers, towers_of
 from pagemoe.experts.maths import ExpertMaths, swiglu
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.header import Spec
@@ -29,6 +32,13 @@ class Conversion(NamedTuple):
 
     load: Step
     store: Step
+
+
+class Place(NamedTuple):
+    """Where a checkpoint key goes in the model."""
+
+    name: str
+    pattern: str | None  # which input of a conversion it is; None if it is only renamed
 
 
 @dataclass
@@ -67,13 +77,28 @@ def quiet() -> Iterator[None]:
             log.set_tqdm_hook(hook)
 
 
-def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> Any:
-    """The stock model on the meta device."""
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype, *, towers: bool = False) -> Any:
+    """The stock model on the meta device. A vision-language model is left with only what text needs."""
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        model = _on_meta(transformers.AutoModelForCausalLM, config, dtype)
+    elif type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
+        model = build_whole_skeleton(config, dtype)
+    else:
         raise PagemoeError(f"{config.model_type} is not a causal language model")
+    if not towers:
+        remove_towers(model)
+    return model
+
+
+def build_whole_skeleton(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> Any:
+    """A vision-language model in the class that it was published in."""
+    return _on_meta(transformers.AutoModelForImageTextToText, config, dtype)
+
+
+def _on_meta(auto: Any, config: PreTrainedConfig, dtype: torch.dtype) -> Any:
     try:
         with torch.device("meta"), quiet():
-            return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype)
+            return auto.from_config(copy.deepcopy(config), dtype=dtype)
     except Exception as error:  # a config's values reach arbitrary model code
         raise PagemoeError(f"transformers cannot build {config.model_type} from this config: {error}") from error
 
@@ -99,19 +124,30 @@ def post_norm_of(stock: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
     return stock._apply_post_expert_norm if getattr(stock, "has_post_expert_norm", False) else None
 
 
-def route_keys(skeleton: PreTrainedModel, keys: Iterable[str], targets: Iterable[str]) -> dict[str, KeyRoute]:
-    """Which checkpoint keys transformers would load into each of the parameters named in `targets`."""
+def places_of(skeleton: PreTrainedModel, keys: Iterable[str]) -> dict[str, Place]:
+    """Where transformers would load each checkpoint key, in the order in which it takes them."""
     mapping, state = get_model_conversion_mapping(skeleton), skeleton.state_dict()
     renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
     converters = [entry for entry in mapping if isinstance(entry, loading.WeightConverter)]
-    found: dict[str, dict[str | None, list[str]]] = {target: {} for target in targets}
+    places = {}
     for key in sorted(keys, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, skeleton.base_model_prefix, state)
-        if name not in state and key in state:
-            name, pattern = key, None
+        places[key] = Place(key, None) if name not in state and key in state else Place(name, pattern)
+    return places
+
+
+def route_keys(skeleton: PreTrainedModel, keys: Iterable[str], targets: Iterable[str]) -> dict[str, KeyRoute]:
+    """Which checkpoint keys transformers would load into each of the parameters named in `targets`."""
+    found: dict[str, dict[str | None, list[str]]] = {target: {} for target in targets}
+    for key, (name, pattern) in places_of(skeleton, keys).items():
         if name in found:
             found[name].setdefault(pattern, []).append(key)
+    converters = _converters(skeleton)
     return {target: _route(target, patterns, converters) for target, patterns in found.items()}
+
+
+def _converters(skeleton: PreTrainedModel) -> list[Any]:
+    return [entry for entry in get_model_conversion_mapping(skeleton) if isinstance(entry, loading.WeightConverter)]
 
 
 def _route(target: str, patterns: dict[str | None, list[str]], converters: list[Any]) -> KeyRoute:
@@ -181,6 +217,8 @@ def load_trunk(skeleton: PreTrainedModel, tensors: Mapping[str, Any], dtype: tor
 
     def construct(_: type, *args: Any, **kwargs: Any) -> Any:
         model = stock(*args, **kwargs)
+        if towers_of(skeleton):
+            remove_towers(model)
         strip_experts(model)
         return model
 
@@ -205,6 +243,11 @@ def random_trunk(skeleton: PreTrainedModel, dtype: torch.dtype) -> Any:
 def to_stored_names(skeleton: PreTrainedModel, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A state dict under the names and layout that `save_pretrained` gives it. Works on meta tensors."""
     return loading.revert_weight_conversion(skeleton, dict(state))
+
+
+def imported_files(module: Path) -> list[Path]:
+    """The files that a model's own code imports from beside it."""
+    return [Path(name) for name in get_relative_import_files(module)]
 
 
 def set_checkpointing(model: PreTrainedModel, function: Callable[..., Any]) -> None:

@@ -11,6 +11,7 @@ from pagemoe.quant.formats import BlockFp8, Format, format_named, is_block
 
 STORE_VERSION = 1
 STORE_FILE, TRUNK_FILE = "pagemoe-store.json", "trunk.safetensors"
+EXTRAS_FILE = "extras.safetensors"  # the source's tensors that the model does not load, kept for exports
 FILLER = "filler"  # the last part of the name of a tensor that only aligns the next
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pagemoe.checkpoint.folder import Checkpoint, find_folder
+from pagemoe.checkpoint.folder import Checkpoint
 from pagemoe.checkpoint.gguf.checkpoint import GgufCheckpoint
+from pagemoe.checkpoint.hub import find_folder
 from pagemoe.checkpoint.identity import check_identity, fingerprint, resolved
 from pagemoe.checkpoint.manifest import SourceRecord, is_run
 from pagemoe.checkpoint.run import Run
@@ -28,8 +29,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
     return GgufCheckpoint(path) if path.is_file() else Checkpoint(path)
 
 
-def open_source(source: str | os.PathLike[str]) -> Source:
-    folder = find_folder(source)
+def open_source(source: str | os.PathLike[str], revision: str | None = None) -> Source:
+    folder = find_folder(source, revision)
     if not is_run(folder):
         return Source(open_checkpoint(folder), None if Path(source).expanduser().exists() else str(source))
     run = Run(folder)

@@ -11,14 +11,15 @@ from transformers import PreTrainedModel
 from pagemoe.checkpoint import internals
 from pagemoe.checkpoint.expert_layout import LayerLayout, decoder_layer_of, locate_experts
 from pagemoe.checkpoint.folder import Checkpoint
-from pagemoe.checkpoint.packed_format import FILLER, STORE_FILE, StoreRecord
+from pagemoe.checkpoint.packed_format import EXTRAS_FILE, FILLER, STORE_FILE, StoreRecord
+from pagemoe.checkpoint.towers import left_out_pattern
 from pagemoe.experts.maths import BIAS
 from pagemoe.pager.disk_tier import LayerPages
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout
 from pagemoe.pager.origins import Assembly, Origin, SpilledPage, StoredPage
-from pagemoe.pager.reader import StoredTensor
+from pagemoe.pager.reader import StoredTensor, row_blocks
 from pagemoe.quant.formats import SCALES, Format, Int8, LayerFormat, Mxfp4, format_for
 from pagemoe.quant.published import Quantised, dense_view
 
@@ -76,7 +77,8 @@ def open_stored(skeleton: PreTrainedModel, checkpoint: Checkpoint, *, in_phase: 
     if isinstance(checkpoint, OwnLayout):
         return checkpoint.stored(skeleton, in_phase=in_phase)
     if checkpoint.store is not None:
-        return _open_packed(skeleton, checkpoint.store, dict(checkpoint.tensors))
+        files = (file for name, file in checkpoint.files.items() if name != EXTRAS_FILE)
+        return _open_packed(skeleton, checkpoint.store, {k: t for file in files for k, t in file.tensors.items()})
     view: dict[str, Any] = dense_view(checkpoint.tensors, checkpoint.format)
     layers, paged = [], set()
     for layout in locate_experts(skeleton, view):
@@ -88,6 +90,54 @@ def open_stored(skeleton: PreTrainedModel, checkpoint: Checkpoint, *, in_phase: 
         page = PageLayout(page_specs(layout.page.specs, format, transposed), offsets)
         layers.append(StoredLayer(layout.name, layout.index, LayerPages(page, layout.count, origin), format))
     return StoredModel(layers, {key: tensor for key, tensor in view.items() if key not in paged})
+
+
+def skeleton_for(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
+    """As in transformers, a stored head that differs from the embedding is used, whatever the config says."""
+    skeleton = internals.build_skeleton(checkpoint.config, dtype)
+    if isinstance(checkpoint, OwnLayout) or not _stores_own_head(skeleton, checkpoint):
+        return skeleton
+    for config in (checkpoint.config, checkpoint.config.get_text_config()):
+        config.tie_word_embeddings = False
+    return internals.build_skeleton(checkpoint.config, dtype)
+
+
+def load_trunk(
+    skeleton: PreTrainedModel, checkpoint: Checkpoint, trunk: Mapping[str, Any], dtype: torch.dtype
+) -> PreTrainedModel:
+    """The stock model without its experts. A tensor that is missing, misshapen or unknown raises by name."""
+    model, report = internals.load_trunk(skeleton, trunk, dtype)
+    for name, stored, wanted in sorted(report["mismatched_keys"]):
+        raise PagemoeError(
+            f"{name} in {checkpoint.folder} has shape {list(stored)}, but the model needs {list(wanted)}"
+        )
+    left_out = left_out_pattern(skeleton)
+    unknown = [name for name in report["unexpected_keys"] if not left_out.match(name)]
+    for names, fault in ((report["missing_keys"], "is missing the tensor"), (unknown, "has the unknown tensor")):
+        if names:
+            more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
+            raise PagemoeError(f"{checkpoint.folder} {fault} {min(names)}{more}")
+    return model
+
+
+def check_stored(checkpoint: Checkpoint) -> None:
+    """Raise what loading would, from the headers alone and without taking the trunk's memory."""
+    skeleton = skeleton_for(checkpoint, torch.float32)
+    trunk = open_stored(skeleton, checkpoint, in_phase=False).trunk
+    load_trunk(skeleton, checkpoint, {key: blank(t.shape, torch.float32) for key, t in trunk.items()}, torch.float32)
+
+
+def _stores_own_head(skeleton: PreTrainedModel, checkpoint: Checkpoint) -> bool:
+    tied, tensors = skeleton.all_tied_weights_keys, checkpoint.tensors
+    shapes = {tuple(skeleton.get_parameter(name).shape) for name in tied}
+    places = internals.places_of(skeleton, [key for key, tensor in tensors.items() if tensor.shape in shapes])
+    stored = {place.name: tensors[key] for key, place in places.items()}
+    pairs = [(stored[head], stored[origin]) for head, origin in tied.items() if {head, origin} <= stored.keys()]
+    return checkpoint.is_readable and any(
+        not torch.equal(first[rows].float(), second[rows].float())
+        for first, second in pairs
+        for rows in row_blocks(first.shape)
+    )
 
 
 def _format_of(layout: LayerLayout, view: Mapping[str, Any], transposed: bool) -> Format | None:

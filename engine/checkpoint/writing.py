@@ -1,6 +1,7 @@
 """Writing a standard sharded checkpoint, one expert at a time."""
 
 import json
+import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,11 +15,13 @@ from transformers import PreTrainedModel
 from pagemoe.checkpoint import internals
 from pagemoe.checkpoint.expert_layout import LayerLayout, decoder_layer_of, locate_experts
 from pagemoe.checkpoint.folder import INDEX_FILE, SINGLE_FILE
+from pagemoe.checkpoint.template import Template, as_stored
 from pagemoe.memory.machine import free_disk
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.files import sync_folder, write_durably
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import Tensors
+from pagemoe.pager.reader import StoredTensor
 from pagemoe.pager.writer import TensorWriter
 from pagemoe.units import format_size
 
@@ -76,32 +79,40 @@ def write_weights(
     trunk: Mapping[str, Tensor],
     experts: Callable[[LayerLayout], Iterable[Tensors]],
     *,
+    template: Template | None = None,
     final: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor,
     shard_bytes: int = SHARD_BYTES,
     progress: Progress | None = None,
 ) -> None:
-    """Write the tensors under the names and layout that stock `save_pretrained` would give them.
+    """Write the tensors under the template's names and in its layout, and copy its extras.
 
     `trunk` has the model's own names, and `experts` yields one layer's pages in order. `final` may replace a
     trunk tensor as it is written, so that the replacements need not all exist at once.
     """
-    stacks = {
-        f"{name}.{key}": parameter.detach()
-        for name, module in internals.stock_experts(skeleton).items()
-        for key, parameter in module.named_parameters(recurse=False)
-    }
-    dense = internals.to_stored_names(skeleton, {name: tensor.to("meta") for name, tensor in trunk.items()})
-    paged = internals.to_stored_names(skeleton, stacks)
-    layers = locate_experts(skeleton, paged)
-    ordered = dense | {key: paged[key] for layer in layers for key in sorted(layer.stored_keys())}
-    shards = _Shards(folder, {key: Spec.of(tensor) for key, tensor in ordered.items()}, shard_bytes, progress)
-    for _, names in groupby(trunk, key=decoder_layer_of):  # a conversion may join tensors, but only within a layer
-        for key, tensor in internals.to_stored_names(skeleton, {n: final(n, trunk[n]) for n in names}).items():
-            shards.append(key, tensor)
+    template = template or Template.default(skeleton)
+    layers, names = locate_experts(skeleton, template.used), _TrunkNames(skeleton, template)
+    trunk = {**trunk, **{n: trunk[to] for n, to in names.tied_copies().items() if n not in trunk}}
+    specs = {key: Spec.of(t) for key, t in names.stored({n: t.to("meta") for n, t in trunk.items()}).items()}
+    dtype = layers[0].page.specs["down_proj"].dtype
+    for name, key in names.plain.items():
+        if name in trunk and template.used[key].dtype != trunk[name].dtype:
+            specs[key] = Spec(specs[key].shape, template.type_for(key, final(name, trunk[name]), dtype))
+    for layer in layers:
+        for name, parameter in layer.parameters.items():
+            keys = sorted(key for keys in parameter.route.parts for key in keys)
+            specs |= {key: Spec(tuple(template.used[key].shape), layer.page.specs[name].dtype) for key in keys}
+    specs |= {key: Spec.of(tensor) for key, tensor in template.extras.items()}
+    shards = _Shards(folder, specs, shard_bytes, progress)
+    for _, group in groupby(trunk, key=decoder_layer_of):  # a conversion may join tensors, but only within a layer
+        for key, tensor in names.stored({n: final(n, trunk[n]) for n in group}).items():
+            is_wider = specs[key].dtype.itemsize > tensor.dtype.itemsize
+            shards.append(key, as_stored(tensor, template.used[key]) if is_wider else tensor)
     for layer in layers:
         for expert, page in enumerate(experts(layer)):
             for key, part in layer.split(page, expert):
                 shards.append(key, part)
+    for key, tensor in template.extras.items():
+        shards.append(key, tensor if isinstance(tensor, StoredTensor) else tensor[...])
     shards.finish()
 
 
@@ -109,6 +120,32 @@ def distinct_state(model: PreTrainedModel) -> dict[str, Tensor]:
     """A model's state dict with each tied tensor once, under the name that the others are tied to."""
     state, tied = model.state_dict(), model.all_tied_weights_keys
     return {k: v for k, v in state.items() if not (k in tied and v.data_ptr() == state[tied[k]].data_ptr())}
+
+
+class _TrunkNames:
+    """From the model's names for the trunk to a template's."""
+
+    def __init__(self, skeleton: PreTrainedModel, template: Template) -> None:
+        self._skeleton, self._converted = skeleton, dict[internals.Place, list[str]]()
+        self.plain: dict[str, str] = {}  # the tensors that are only renamed
+        for key, place in internals.places_of(skeleton, template.used).items():
+            if place.pattern is None:
+                self.plain[place.name] = key
+            else:
+                self._converted.setdefault(place, []).append(key)
+
+    def tied_copies(self) -> dict[str, str]:
+        """The tied tensors that the template holds a second time, with what they are tied to."""
+        return {name: to for name, to in self._skeleton.all_tied_weights_keys.items() if name in self.plain}
+
+    def stored(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        found = {self.plain[name]: tensor for name, tensor in state.items() if name in self.plain}
+        if rest := {name: tensor for name, tensor in state.items() if name not in self.plain}:
+            saved = internals.to_stored_names(self._skeleton, rest)
+            waiting = {place: iter(keys) for place, keys in self._converted.items()}
+            for key, place in internals.places_of(self._skeleton, saved).items():
+                found[next(waiting.get(place, iter(())), key)] = saved[key]
+        return found
 
 
 class _Shards:
@@ -129,14 +166,14 @@ class _Shards:
         self._homes = {key: name for name, group in self._groups.items() for key in group}
         self._open: dict[str, TensorWriter] = {}
 
-    def append(self, key: str, rows: Tensor) -> None:
+    def append(self, key: str, rows: Tensor | StoredTensor) -> None:
         name = self._homes[key]
         if name not in self._open:
             self._open[name] = TensorWriter(self._folder / name, self._groups[name], checksums=False)
         self._open[name].append(key, rows)
         if self._open[name].complete:
             self._open.pop(name).finish()
-        self._done += rows.numel() * self._groups[name][key].dtype.itemsize
+        self._done += math.prod(rows.shape) * self._groups[name][key].dtype.itemsize
         if self._progress:
             self._progress(self._done, self._total)
 

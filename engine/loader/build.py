@@ -9,9 +9,9 @@ import torch
 from transformers import PreTrainedModel
 
 from pagemoe.checkpoint import internals
-from pagemoe.checkpoint.folder import Checkpoint, check_supported
+from pagemoe.checkpoint.folder import check_supported, usual_type
 from pagemoe.checkpoint.source import Source, open_source
-from pagemoe.checkpoint.stored import blank, open_stored
+from pagemoe.checkpoint.stored import check_stored, load_trunk, open_stored, skeleton_for
 from pagemoe.decode.cpu.linear import speed_up_linears
 from pagemoe.decode.cpu.runner import FusedDecoding
 from pagemoe.decode.graphs.runner import GraphDecoding
@@ -52,6 +52,7 @@ def build_paged(
     lora: LoraConfig | None = None,
     workdir: str | os.PathLike[str] | None = None,
     remote: Iterable[str] = (),
+    revision: str | None = None,
 ) -> PagedCausalLM:
     """Load a hub id, a checkpoint folder or a run folder. docs/api.md describes the arguments."""
     return ModelLoader(**locals()).build()
@@ -83,6 +84,7 @@ class ModelLoader:
         lora: LoraConfig | None = None,
         workdir: str | os.PathLike[str] | None = None,
         remote: Iterable[str] = (),
+        revision: str | None = None,
     ) -> None:
         check_choice("dispatch", dispatch, DISPATCHES)
         check_choice("trainable", trainable, (*METHODS, None))
@@ -94,12 +96,12 @@ class ModelLoader:
             host_memory=parse_size("host_memory", host_memory),
         )
         self.device, self.trainable = resolve_device(device), trainable
-        self.source = open_source(source)
+        self.source = open_source(source, revision)
         self.checkpoint = self.source.checkpoint
         check_supported(self.checkpoint.config)
         self.dtype = _choose_dtype(dtype, self.source)
         self.lora = _choose_lora(lora, trainable, self.source)
-        self.skeleton = internals.build_skeleton(self.checkpoint.config, self.dtype)
+        self.skeleton = skeleton_for(self.checkpoint, self.dtype)
         self._stored = open_stored(self.skeleton, self.checkpoint, in_phase=self.device.type == "cpu")
         self.layers = self._stored.layers
         internals.strip_experts(self.skeleton)
@@ -111,7 +113,7 @@ class ModelLoader:
         self.planner.max_context = max_context
 
     def _plan_for_context(self) -> None:
-        longest = getattr(self.skeleton.config, "max_position_embeddings", None) or DEFAULT_CONTEXT
+        longest = getattr(self.skeleton.config.get_text_config(), "max_position_embeddings", None) or DEFAULT_CONTEXT
         context = self.planner.max_context or min(longest, DEFAULT_CONTEXT)
         shorter = [({"max_context": n}, Workload(tokens=n, context=n)) for n in halvings(context, least=256)]
         self.planner.adopt(Workload(tokens=context, context=context), shorter)
@@ -158,8 +160,7 @@ class ModelLoader:
 
     def check_trunk(self) -> None:
         """Raise what loading the trunk would, without reading it or taking its memory."""
-        blanks = {key: blank(t.shape, self.dtype) for key, t in self._stored.trunk.items()}
-        _check_report(self.checkpoint, internals.load_trunk(self.skeleton, blanks, self.dtype)[1])
+        check_stored(self.checkpoint)
 
     def _new_pager(self, budget: Budget, workdir: str | os.PathLike[str] | None, dispatch: str) -> ExpertPager:
         cache = ExpertCache(budget, self.device, workdir, self.trainable)
@@ -180,8 +181,7 @@ class ModelLoader:
     def _load_trunk(self) -> PreTrainedModel:
         # Weights made in inference mode could never be trained, and have no version counters.
         with torch.inference_mode(False):
-            model, report = internals.load_trunk(self.skeleton, self._stored.trunk, self.dtype)
-            _check_report(self.checkpoint, report)
+            model = load_trunk(self.skeleton, self.checkpoint, self._stored.trunk, self.dtype)
             convert_modules(model, self._stored.quantised)
             return model.to(self.device)
 
@@ -214,8 +214,8 @@ def _choose_dtype(dtype: str | torch.dtype, source: Source) -> torch.dtype:
     if dtype == "auto":
         if source.run is not None and source.run.manifest.dtype:
             return getattr(torch, source.run.manifest.dtype)
-        stored = (tensor.dtype for tensor in source.checkpoint.tensors.values())
-        return next((d for d in (source.checkpoint.config.dtype, *stored) if d in _FLOATS), torch.float32)
+        declared = source.checkpoint.config.dtype
+        return declared if declared in _FLOATS else usual_type(source.checkpoint.tensors.values()) or torch.float32
     chosen = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
     if chosen not in _FLOATS:
         raise PagemoeError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
@@ -233,14 +233,3 @@ def _choose_lora(lora: LoraConfig | None, trainable: str | None, source: Source)
     if lora is not None and trainable != "lora":
         raise PagemoeError('a LoRA configuration needs trainable="lora"')
     return lora or (LoraConfig() if trainable == "lora" else None)
-
-
-def _check_report(checkpoint: Checkpoint, report: dict[str, Any]) -> None:
-    for name, stored, wanted in sorted(report["mismatched_keys"]):
-        raise PagemoeError(
-            f"{name} in {checkpoint.folder} has shape {list(stored)}, but the model needs {list(wanted)}"
-        )
-    for kind, fault in (("missing_keys", "is missing the tensor"), ("unexpected_keys", "has the unknown tensor")):
-        if names := sorted(report[kind]):
-            more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
-            raise PagemoeError(f"{checkpoint.folder} {fault} {names[0]}{more}")

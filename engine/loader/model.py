@@ -161,5 +161,5 @@ def _with_balance(model: PagedCausalLM, output: Any, records: list[RouterRecord]
     output["aux_loss"] = balance = router_losses(records, mask, model.pager.parallel).balance
     output["router_logits"] = tuple(record.logits for record in records)
     if getattr(output, "loss", None) is not None:
-        output["loss"] = output.loss + getattr(model.config, "router_aux_loss_coef", 0.0) * balance
+        output["loss"] = output.loss + getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0) * balance
     return output

@@ -85,7 +85,7 @@ def write_random_model(
     has_tokenizer = text.vocab_size > END_ID
     if has_tokenizer:  # no padding id: its embedding would never train
         text.bos_token_id, text.eos_token_id, text.pad_token_id = None, END_ID, None
-    skeleton = internals.build_skeleton(config, dtype)
+    skeleton = internals.build_skeleton(config, dtype, towers=True)
     deviation = getattr(text, "initializer_range", 0.02)
     layers = [] if quant is None else _quantised_layers(skeleton, format_named(quant), seed, deviation)
     with new_folder(folder) as draft:

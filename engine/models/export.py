@@ -1,6 +1,5 @@
 """Getting a trained model out: as a standard checkpoint, or as an adapter for PEFT."""
 
-import copy
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from pagemoe.checkpoint.folder import Checkpoint
 from pagemoe.checkpoint.identity import check_identity
 from pagemoe.checkpoint.manifest import SourceRecord
 from pagemoe.checkpoint.source import find_original
+from pagemoe.checkpoint.template import PublishedNames, Template, config_files
 from pagemoe.checkpoint.writing import SHARD_BYTES, Progress, distinct_state, new_folder, write_weights
 from pagemoe.experts.maths import LORA_A, LORA_B
 from pagemoe.experts.module import ExpertsModule, experts_in
@@ -57,9 +57,10 @@ def export_model(
     """For a quantised model, returns which weights the export was made from."""
     shard_bytes = parse_size("max_shard_size", max_shard_size) or SHARD_BYTES
     dtype, trunk = experts_in(model)[0].anchor.dtype, base_trunk(model)
-    skeleton = internals.build_skeleton(model.config, dtype)
+    skeleton, checkpoint = internals.build_skeleton(model.config, dtype), model.provenance.checkpoint
     base = _base_weights(model)
     original = base.original if base else None
+    template = Template.of(skeleton, original or checkpoint)
     dense = {layer.index: layer for layer in locate_experts(skeleton, original.tensors)} if original else {}
 
     def experts(layer: LayerLayout) -> Iterator[Tensors]:
@@ -74,8 +75,10 @@ def export_model(
 
     with new_folder(folder) as draft, model.pager.cache.in_use(), torch.no_grad():
         final = partial(merged_trunk_tensor, model)
-        write_weights(draft, skeleton, trunk, experts, final=final, shard_bytes=shard_bytes, progress=progress)
-        write_small_files(model, draft)
+        write_weights(
+            draft, skeleton, trunk, experts, template=template, final=final, shard_bytes=shard_bytes, progress=progress
+        )
+        write_small_files(model, draft, original or checkpoint, template)
     return base
 
 
@@ -110,15 +113,16 @@ def _read_page(origin: Origin, layout: PageLayout, device: torch.device) -> Tens
     return layout.views(torch.from_numpy(buffer).to(device))
 
 
-def write_small_files(model: PagedModel, folder: Path) -> None:
-    """The source's tokenizer files, and the model's own configs."""
-    for name, content in model.provenance.checkpoint.small_files().items():
-        write_durably(folder / name, content)
-    config = copy.deepcopy(model.config)
-    config.dtype, config.architectures = experts_in(model)[0].anchor.dtype, [type(model).__name__]
+def write_small_files(model: PagedModel, folder: Path, source: Checkpoint, template: Template) -> None:
+    """The tokenizer's files, and the configs of `source` as they are true of this model."""
+    files = model.provenance.checkpoint.small_files()
+    files |= config_files(
+        model, model.provenance.checkpoint.config, source, template, experts_in(model)[0].anchor.dtype
+    )
     # Not `save_pretrained`, which does not sync, and refuses settings that published models ship with.
-    write_durably(folder / "config.json", config.to_json_string().encode())
-    write_durably(folder / "generation_config.json", model.generation_config.to_json_string().encode())
+    files["generation_config.json"] = model.generation_config.to_json_string().encode()
+    for name, content in files.items():
+        write_durably(folder / name, content)
 
 
 def merged_trunk_tensor(model: PagedModel, name: str, tensor: Tensor) -> Tensor:
@@ -149,16 +153,21 @@ def export_adapter(model: PagedModel, folder: Path) -> None:
     changed = [n for n, p in model.named_parameters() if model.provenance.pristine.get(n) not in (None, version_of(p))]
     if changed or model.pager.cache.weights.versions:
         raise PagemoeError("this run changed base weights too, which an adapter cannot hold; export it whole")
+    names = PublishedNames(model, model.provenance.checkpoint.config)
     linears = {name: module for name, module in model.named_modules() if isinstance(module, LoraLinear)}
     stacks = {name: module for name, module in model.named_modules() if isinstance(module, ExpertsModule)}
     dense = {
-        f"{_PEFT_PREFIX}{n}.{ab}.weight": getattr(m, ab) for n, m in linears.items() for ab in ("lora_A", "lora_B")
+        f"{_PEFT_PREFIX}{names.of(n)}.{ab}.weight": getattr(m, ab)
+        for n, m in linears.items()
+        for ab in ("lora_A", "lora_B")
     }
     specs = {key: Spec.of(tensor) for key, tensor in dense.items()}
     for name, module in stacks.items():
         layout = model.pager.cache.adapters.layers[module.layer].layout.specs
         empty = {key: torch.empty((module.num_experts, *spec.shape), device="meta") for key, spec in layout.items()}
-        specs |= {key: Spec(tuple(t.shape), torch.float32) for key, t in _as_peft(name, module, empty).items()}
+        specs |= {
+            key: Spec(tuple(t.shape), torch.float32) for key, t in _as_peft(names.of(name), module, empty).items()
+        }
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -166,15 +175,17 @@ def export_adapter(model: PagedModel, folder: Path) -> None:
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         "inference_mode": True,
-        "target_modules": list(linears),
-        "target_parameters": [f"{name}.{p}" for name, module in stacks.items() for p in module.local.maths.projections],
+        "target_modules": list(map(names.common, linears)),
+        "target_parameters": [
+            f"{names.common(name)}.{p}" for name, module in stacks.items() for p in module.local.maths.projections
+        ],
     }
     with new_folder(folder) as draft, model.pager.cache.in_use():
         writer = TensorWriter(draft / "adapter_model.safetensors", specs, checksums=False)
         for key, tensor in dense.items():
             writer.append(key, tensor)
         for name, module in stacks.items():
-            for key, tensor in _as_peft(name, module, module.stacked(model.pager.cache.adapters)).items():
+            for key, tensor in _as_peft(names.of(name), module, module.stacked(model.pager.cache.adapters)).items():
                 writer.append(key, tensor)
         writer.finish()
         write_durably(draft / "adapter_config.json", json.dumps(settings, indent=2).encode())

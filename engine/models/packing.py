@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pagemoe.checkpoint import internals
 from pagemoe.checkpoint.identity import identify, source_record
-from pagemoe.checkpoint.packed_format import FILLER, TRUNK_FILE, StoreRecord
+from pagemoe.checkpoint.packed_format import EXTRAS_FILE, FILLER, TRUNK_FILE, StoreRecord
 from pagemoe.checkpoint.stored import OwnLayout, page_specs
+from pagemoe.checkpoint.template import Template
 from pagemoe.checkpoint.writing import Progress, check_room, new_folder
 from pagemoe.experts.maths import BIAS
 from pagemoe.experts.module import ExpertsModule
@@ -22,7 +24,7 @@ from pagemoe.models.paged import PagedModel
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout, Tensors
-from pagemoe.pager.reader import row_blocks
+from pagemoe.pager.reader import StoredTensor, row_blocks
 from pagemoe.pager.writer import TensorWriter
 from pagemoe.quant.codes import GROUP
 from pagemoe.quant.formats import SCALES, STORABLE, Format, Int4, Int8, format_named
@@ -45,14 +47,17 @@ def pack(
     formats = {name: _target_format(name, module, quant) for name, module in modules.items()}
     layouts = {name: _layout(module, formats[name]) for name, module in modules.items()}
     trunk, int8_modules = base_trunk(model), quantisable(model) if int8_trunk else []
+    checkpoint = model.provenance.checkpoint
+    template = Template.of(internals.build_skeleton(model.config, model.dtype), checkpoint)
     with new_folder(folder) as draft, model.pager.cache.in_use(), torch.no_grad(), ExitStack() as streams:
         layers = []
         for name, module in modules.items():
             pages = streams.enter_context(closing(_converted_pages(name, module, formats[name])))
             layers.append(PackedLayer(name, module.layer, module.num_experts, formats[name], layouts[name], pages))
         record = write_store(draft, model, trunk, layers, int8_modules, progress)
-        write_small_files(model, draft)
-        replace(record, source=_original(model, folder)).write(draft)
+        files = record.files + _write_extras(draft, template)
+        write_small_files(model, draft, checkpoint, template)
+        replace(record, files=files, source=_original(model, folder)).write(draft)
 
 
 def write_store(
@@ -161,6 +166,19 @@ def _write_trunk(path: Path, model: PagedModel, trunk: Tensors, int8_keys: set[s
             writer.append(key + SCALES, scales)
         writer.append(key, merged)
     writer.finish()
+
+
+def _write_extras(folder: Path, template: Template) -> list[str]:
+    """Returns the names of the files."""
+    if not template.extras:
+        return []
+    specs = {key: Spec.of(tensor) for key, tensor in template.extras.items()}
+    check_room(folder, sum(spec.nbytes for spec in specs.values()))
+    writer = TensorWriter(folder / EXTRAS_FILE, specs, checksums=True)
+    for key, tensor in template.extras.items():
+        writer.append(key, tensor if isinstance(tensor, StoredTensor) else tensor[...])
+    writer.finish()
+    return [EXTRAS_FILE]
 
 
 def _original(model: PagedModel, folder: Path) -> dict[str, Any] | None:

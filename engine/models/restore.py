@@ -6,6 +6,7 @@ from typing import Any
 
 from pagemoe.checkpoint.identity import check_identity
 from pagemoe.checkpoint.run import Run
+from pagemoe.checkpoint.towers import towers_of
 from pagemoe.experts.pager import ExpertPager
 from pagemoe.models.paged import PagedModel
 from pagemoe.models.saved_view import WRAPPER, SavedView
@@ -69,7 +70,8 @@ def _restore(
     if view.built is not None and (source := run.manifest.source) is not None:
         origin = view.built.provenance
         origin.identity = check_identity(origin.checkpoint, source.files, origin.identity or source.files)
-    targets = view.tensors()
+    targets, towers = view.tensors(), towers_of(view.built) if view.built else ()
+    saved = {name: tensor for name, tensor in saved.items() if not name.startswith(towers)}  # older runs copied them
     for name in saved.keys() | {name for name in targets if view.built is None or name.startswith(WRAPPER)}:
         check_match(run, name, saved.get(name), targets.get(name))
     restore_pages(run, pagers, _MODEL_PAGES)

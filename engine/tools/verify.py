@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pagemoe.checkpoint.folder import find_folder
+from pagemoe.checkpoint.hub import find_folder
 from pagemoe.checkpoint.identity import check_identity, source_record
 from pagemoe.checkpoint.manifest import commit_manifest, is_run, read_manifest
 from pagemoe.checkpoint.run import open_saved
@@ -31,8 +31,8 @@ class Findings:
             self.problems.append(str(error))
 
 
-def verify(source: str | os.PathLike[str], progress: Progress | None = None) -> Findings:
-    folder = find_folder(source)
+def verify(source: str | os.PathLike[str], progress: Progress | None = None, revision: str | None = None) -> Findings:
+    folder = find_folder(source, revision)
     findings = Findings("run" if is_run(folder) else "checkpoint")
     tensors: list[StoredTensor] = []
     gather = _run_tensors if findings.kind == "run" else _checkpoint_tensors

@@ -1,0 +1,121 @@
+"""Finding a `SOURCE` on disk or on the hub. What would be refused is refused before its weights are downloaded."""
+
+import os
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pagemoe.checkpoint.folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    DESCRIPTIONS,
+    SMALL_FILES,
+    Checkpoint,
+    check_supported,
+    listed_shards,
+    read_config,
+)
+from pagemoe.checkpoint.gguf.container import first_part
+from pagemoe.checkpoint.gguf.header import is_gguf
+from pagemoe.checkpoint.hub_file import HubFile
+from pagemoe.checkpoint.stored import check_stored
+from pagemoe.pager.errors import PagemoeError
+from pagemoe.pager.reader import TensorFile
+
+_HEADERS_AT_ONCE = 8
+
+
+def is_hub_id(source: str | os.PathLike[str]) -> bool:
+    path = Path(source).expanduser()
+    if path.exists() or not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+        return False
+    return not (path.parent.is_dir() and path.parent.name == "weights")
+
+
+def find_folder(source: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True) -> Path:
+    """A local folder, or the download of a hub id. Without `weights`, only its small files are sure to be there."""
+    if is_hub_id(source):
+        return _download(str(source), revision, weights=weights)
+    path = Path(source).expanduser()
+    if not path.exists():
+        raise PagemoeError(
+            f"there is no folder {path}; give a checkpoint folder, a run folder or a hub id (owner/name)"
+        )
+    if revision is not None:
+        raise PagemoeError(f"a revision picks a version on the hub, but {path} is on this machine; leave it out")
+    if path.is_dir():
+        return path.absolute()
+    if path.is_file() and is_gguf(path):
+        return first_part(path.absolute())
+    raise PagemoeError(
+        f"{path} is a file, but not a GGUF; give the folder that holds config.json and the safetensors files"
+    )
+
+
+def open_headers(repository: str, folder: Path) -> Checkpoint:
+    """The checkpoint whose small files are in the hub cache's `folder`. Shards that are not there cannot be read."""
+
+    def open_shard(name: str) -> TensorFile:
+        return TensorFile(folder / name if (folder / name).exists() else HubFile(repository, folder.name, name))
+
+    check_supported(read_config(folder / "config.json"))
+    names = listed_shards(folder)
+    with hub_errors(repository), ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
+        return Checkpoint(folder, dict(zip(names, pool.map(open_shard, names), strict=True)))
+
+
+@contextmanager
+def hub_errors(repository: str) -> Iterator[None]:
+    """The hub's client raises its HTTP library's errors as well as its own."""
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except PagemoeError:
+        raise
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if isinstance(cause, errors.GatedRepoError):
+            reason = "it is gated; accept its terms on its page, then log in with `hf auth login` or set HF_TOKEN"
+        elif isinstance(cause, errors.RevisionNotFoundError):
+            reason = "it has no such revision"
+        elif isinstance(cause, errors.RepositoryNotFoundError) or status in (401, 403):
+            reason = "check the name, and if it is private, log in with `hf auth login` or set HF_TOKEN"
+        else:
+            reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        raise PagemoeError(
+            f"{repository} is not a local folder, and cannot be fetched from the hub: {reason}"
+        ) from error
+
+
+def _download(repository: str, revision: str | None, *, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    def fetch(patterns: list[str], commit: str | None, *, offline: bool = False) -> Path:
+        options: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ["*/*"], "local_files_only": offline}
+        return Path(snapshot_download(repository, revision=commit, **options))
+
+    small = [*SMALL_FILES, *DESCRIPTIONS]
+    try:
+        folder = fetch(small, revision, offline=True)
+        if not _missing_weights(folder):
+            return folder
+    except (OSError, ValueError):  # not in the cache, or only in part
+        pass
+    with hub_errors(repository):
+        folder = fetch(small, revision)
+        if weights and (missing := _missing_weights(folder)):
+            if missing != [ADAPTER_WEIGHTS]:
+                check_stored(open_headers(repository, folder))
+            fetch(missing, folder.name)  # by its commit, since a branch may move between the two fetches
+    return folder
+
+
+def _missing_weights(folder: Path) -> list[str]:
+    has_adapter = (folder / ADAPTER_CONFIG).exists()
+    shards = listed_shards(folder) if (folder / "config.json").exists() or not has_adapter else []
+    return [name for name in (*shards, *[ADAPTER_WEIGHTS] * has_adapter) if not (folder / name).exists()]
