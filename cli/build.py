@@ -112,7 +112,8 @@ def _plan_generating(model: "PagedCausalLM", show: Show) -> dict[str, Any]:
     show(f"The disk reads {format_size(estimate.disk_bytes_s)}/s. {outlook}")
     path = path_of(model)
     show(f"Decoding runs {path.words}.")
-    return {"generating": _totals(planner.plan), "estimate": asdict(estimate), "decoding": path.name}
+    generating = _totals(planner.plan) | {"cache_bytes": planner.plan.cache_bytes}
+    return {"generating": generating, "estimate": asdict(estimate), "decoding": path.name}
 
 
 def _plan_training(loader: "ModelLoader", recipe: Recipe, show: Show) -> dict[str, Any]:

@@ -78,10 +78,10 @@ def _generate(
     if needed > (context := options["max_context"] or needed):
         raise PagemoeError(f"the prompt and --max-new-tokens come to {needed} tokens; raise --max-context to that")
     shorter = [
-        ({"max_context": len(ids) + new, "max_new_tokens": new}, Workload(tokens=len(ids), context=len(ids) + new))
+        ({"max_context": len(ids) + new, "max_new_tokens": new}, Workload.generating(len(ids), len(ids) + new))
         for new in (sampling.max_new_tokens, *halvings(sampling.max_new_tokens, least=256))
     ]
-    model = loader.build(Workload(tokens=len(ids), context=context), shorter)
+    model = loader.build(Workload.generating(len(ids), context), shorter)
     with Bars() as bars:
         compiled = bars.phase("Compiling kernels")
         model.fused_decoding.prepare(model)

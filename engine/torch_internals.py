@@ -3,7 +3,8 @@
 import copy
 import functools
 import platform
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -58,3 +59,21 @@ def with_children(module: nn.Module, replacements: Mapping[nn.Module | None, nn.
     shell = copy.copy(module)
     shell._modules = {name: replacements.get(child, child) for name, child in module._modules.items()}
     return shell
+
+
+def unhooked_copy(module: nn.Module, *, deep: bool = True) -> Any:
+    """A copy that shares the weights but has no hooks. Its descendants are such copies too, if it is `deep`."""
+    shell = copy.copy(module)
+    vars(shell).update({name: type(table)() for name, table in vars(module).items() if name.startswith("_forward_")})
+    if deep:
+        shell._modules = {name: None if m is None else unhooked_copy(m) for name, m in module._modules.items()}
+    return shell
+
+
+@contextmanager
+def outside_function_modes() -> Iterator[None]:
+    """Unlike under `no_function_modes`, the block can enter modes of its own."""
+    with ExitStack() as stack:
+        for _ in torch.overrides._get_current_function_mode_stack():
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield

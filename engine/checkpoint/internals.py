@@ -1,6 +1,7 @@
 """Every use of transformers' internals. When a release of it breaks pagemoe, the repair belongs here."""
 
 import copy
+import inspect
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,11 +12,12 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
 from transformers import core_model_loading as loading
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.dynamic_module_utils import get_relative_import_files
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
 from pagemoe.checkpoint.towers import remove_towers, towers_of
@@ -255,8 +257,45 @@ def set_checkpointing(model: PreTrainedModel, function: Callable[..., Any]) -> N
         model._set_gradient_checkpointing(enable=True, gradient_checkpointing_func=function)
 
 
-def uses_eager_attention(model: PreTrainedModel) -> bool:
-    return model.config._attn_implementation == "eager"
+def attention_of(model: Any) -> str:
+    return model.config.get_text_config()._attn_implementation
+
+
+def use_attention(model: nn.Module, name: str, attend: Callable[..., Any], mask: Callable[..., Any]) -> None:
+    transformers.AttentionInterface.register(name, attend)
+    transformers.AttentionMaskInterface.register(name, mask)
+    for module in model.modules():
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            config._attn_implementation_internal = name
+
+
+def branches_on_attention(model: nn.Module) -> bool:
+    """Whether a module that attends also looks for a stock implementation by its name."""
+    codes = (inspect.unwrap(kind.forward).__code__ for kind in {type(module) for module in model.modules()})
+    constants = (c for code in codes if "_attn_implementation" in code.co_names for c in code.co_consts)
+    return any(name in (c if isinstance(c, tuple) else (c,)) for c in constants for name in ("sdpa", "eager"))
+
+
+def stock_attention(module: nn.Module, *, eager: bool) -> Callable[..., Any]:
+    if not eager:
+        return sdpa_attention_forward
+    return inspect.unwrap(type(module).forward).__globals__["eager_attention_forward"]
+
+
+def stock_mask(*, eager: bool) -> Callable[..., Any]:
+    return masking_utils.eager_mask if eager else masking_utils.sdpa_mask
+
+
+def is_plain_causal(mask: Mapping[str, Any]) -> bool:
+    """Whether these arguments of a mask function ask for a square's lower triangle."""
+    padding, length = mask.get("attention_mask"), mask["kv_length"]
+    if not mask.get("allow_is_causal_skip") or mask["q_length"] != length or mask.get("q_offset"):
+        return False
+    return length <= (mask.get("local_size") or length) and (padding is None or bool(padding[:, :length].all()))
+
+
+def wants_attention_weights(module: Any, options: Mapping[str, Any]) -> bool:
+    return bool(options.get("output_attentions") or getattr(getattr(module, "config", None), "output_attentions", 0))
 
 
 def logits_processors(
@@ -305,37 +344,93 @@ def new_cache(model: PreTrainedModel) -> Any:
     return DynamicCache(config=model.config)
 
 
-def cache_prefix(cache: Any, length: int, *, own: bool = False) -> Any:
-    """A plain cache's first tokens, as a new cache. It shares memory, which is never overwritten, unless `own`."""
+def grows_by_itself(cache: Any) -> bool:
+    """Whether this is the kind of cache that a model makes when it is given none."""
+    return cache is None or (type(cache) is DynamicCache and not cache.offloading)
+
+
+def can_be_cut(layer: Any) -> bool:
+    """Whether a cache's layer can stand for any start of its tokens. One that keeps nothing can."""
+    return type(layer) is DynamicLayer or not cache_layer_bytes(layer)
+
+
+def is_plain_window(layer: Any) -> bool:
+    return type(layer) is DynamicSlidingWindowLayer and not getattr(layer, "record_past", False)
+
+
+def window_of(layer: Any) -> int:
+    """The tokens that a cache's layer keeps, if that is all it keeps; or 0."""
+    return layer.sliding_window - 1 if type(layer) is DynamicSlidingWindowLayer else 0
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
+
+
+def cache_layer_bytes(layer: Any) -> int:
+    return sum(tensor.nbytes for tensor in _tensors_in(vars(layer)) if tensor.dim())
+
+
+def copy_cache_layer(layer: Any) -> Any:
+    """It shares no memory, and holds no more than its tensors show."""
+    clones = {id(tensor): tensor.clone() for tensor in _tensors_in(vars(layer))}
+    return copy.deepcopy(layer, clones)
+
+
+def uncuttable_layers(cache: Any, known: Container[int] = ()) -> dict[int, Any]:
+    """Copies of them by place, but for those that are `known`."""
+    return {i: copy_cache_layer(x) for i, x in enumerate(cache.layers) if i not in known and not can_be_cut(x)}
+
+
+def compact_cache_layer(layer: Any) -> None:
+    layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
+
+
+@contextmanager
+def window_snapshots(layer: Any, counts: list[int]) -> Iterator[list[Any]]:
+    """Gives, once the block has added tokens to a sliding layer, that layer as it was after each count of them."""
+    taken: list[Any] = []
+
+    def update(keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+        del layer.update
+        for count in counts:
+            taken.append(copy.copy(layer))
+            taken[-1].update(keys[..., :count, :], values[..., :count, :])
+            compact_cache_layer(taken[-1])
+        return layer.update(keys, values, *args, **kwargs)
+
+    if counts:
+        layer.update = update
+    try:
+        yield taken
+    finally:
+        vars(layer).pop("update", None)
+
+
+def cache_prefix(cache: Any, length: int, others: Mapping[int, Any], *, own: bool = False) -> Any:
+    """A cache's first tokens, as a new cache. `others` has the layers that cannot be cut, as they were at that length.
+
+    The rest share memory, which is never overwritten, unless `own`.
+    """
     prefix = copy.copy(cache)
-    prefix.layers = [copy.copy(layer) for layer in cache.layers]
-    for layer in prefix.layers:
-        parts = (tensor[..., :length, :] for tensor in (layer.keys, layer.values))
-        layer.keys, layer.values = (part.clone() if own else part for part in parts)
+    prefix.layers = [copy_cache_layer(others[i]) if i in others else copy.copy(x) for i, x in enumerate(cache.layers)]
+    for place, layer in enumerate(prefix.layers):
+        if type(layer) is DynamicLayer and layer.is_initialized:
+            parts = (tensor[..., :length, :] for tensor in (layer.keys, layer.values))
+            layer.keys, layer.values = (part.clone() if own else part for part in parts)
+        elif place not in others:
+            prefix.layers[place] = copy_cache_layer(layer)
     return prefix
 
 
-def recurrent_bytes(cache: Any) -> int:
-    """The part of a cache whose size does not depend on its length."""
-    tables = (getattr(layer, name, {}) for layer in cache.layers for name in ("conv_states", "recurrent_states"))
-    return sum(state.nbytes for table in tables for state in table.values() if state is not None)
-
-
-def continuation_mask(cache: Any, index: int, hidden: Tensor) -> Tensor | None:
-    """The additive mask with which layer `index` attends from `hidden` to its cache, or None if it needs none."""
-    layer, tokens = cache.layers[index], hidden.shape[1]
-    if tokens == 1 or not isinstance(layer, DynamicLayer):
-        return None
-    keys, _ = layer.get_mask_sizes(tokens)
-    positions = torch.arange(keys, device=hidden.device)
-    age = positions[-tokens:, None] - positions
-    hidden_keys = (age < 0) | (age >= getattr(layer, "sliding_window", keys))
-    return hidden.new_zeros((1, 1, tokens, keys)).masked_fill_(hidden_keys, torch.finfo(hidden.dtype).min)
-
-
-def cache_keyword(cache: Any) -> dict[str, Any]:
-    """The KV cache under this release's name for it."""
-    return {"cache" if "cache" in MoeCausalLMOutputWithPast.__dataclass_fields__ else "past_key_values": cache}
+def cache_keyword(cache: Any, given: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """The KV cache under the name that it has in `given`, or else under this release's name for it."""
+    usual = "cache" if "cache" in MoeCausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+    return {next((name for name in ("cache", "past_key_values") if name in given), usual): cache}
 
 
 def causal_output(logits: Tensor, cache: Any) -> Any:

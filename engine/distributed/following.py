@@ -18,7 +18,7 @@ def leading(world: Group, model: PagedModel) -> Iterator[None]:
     def announce(*_: Any) -> None:
         world.any([True])
 
-    with model.register_forward_pre_hook(announce):
+    with experts_in(model)[0].register_forward_pre_hook(announce):  # a long prompt takes several passes in one call
         yield
     world.any([False])
     _pool_uses(world, model)

@@ -22,6 +22,7 @@ from pagemoe.loader.model import PagedCausalLM, paged_class
 from pagemoe.memory.machine import resolve_device
 from pagemoe.memory.needs import DEFAULT_CONTEXT, Budget, StateSpecs, Training, Trunk, Workload
 from pagemoe.memory.plan import WINDOW, Alternatives, halvings
+from pagemoe.models.attention import attend_in_blocks
 from pagemoe.models.layer import ModelExperts, router_beside
 from pagemoe.models.lora import adapt_attention, adapter_pages, is_adapter
 from pagemoe.models.paged import Provenance
@@ -115,8 +116,8 @@ class ModelLoader:
     def _plan_for_context(self) -> None:
         longest = getattr(self.skeleton.config.get_text_config(), "max_position_embeddings", None) or DEFAULT_CONTEXT
         context = self.planner.max_context or min(longest, DEFAULT_CONTEXT)
-        shorter = [({"max_context": n}, Workload(tokens=n, context=n)) for n in halvings(context, least=256)]
-        self.planner.adopt(Workload(tokens=context, context=context), shorter)
+        shorter = [({"max_context": n}, Workload.generating(n, n)) for n in halvings(context, least=256)]
+        self.planner.adopt(Workload.generating(context, context), shorter)
 
     def training_workload(self, tokens: int, state: StateSpecs, step_in_backward: bool) -> Workload:
         self.pager.check_trainable(experts=True)
@@ -133,6 +134,8 @@ class ModelLoader:
         self._choose_trainable(model)
         self._attach_experts(model)
         speed_up_linears(model)
+        if not self.planner.trunk.score_heads:
+            attend_in_blocks(model)
         model.__class__ = paged_class(type(model))
         model.pager, model.name_or_path = self.pager, str(self.checkpoint.folder)
         model.fused_decoding, model.graph_decoding = FusedDecoding(), GraphDecoding()
@@ -174,7 +177,7 @@ class ModelLoader:
         return pager
 
     def _measure_trunk(self) -> Trunk:
-        trunk = measure_trunk(self.skeleton, self.layers)
+        trunk = measure_trunk(self.skeleton, self.layers, self.device)
         dense = {matrix: self.skeleton.get_submodule(name).weight for name, matrix in self._stored.quantised.items()}
         return replace(trunk, nbytes=trunk.nbytes + sum(m.nbytes - weight.nbytes for m, weight in dense.items()))
 

@@ -22,8 +22,9 @@ from pagemoe.experts.balance import recording, router_losses
 from pagemoe.experts.step import RouterRecord
 from pagemoe.loader.checks import check_positions, finite_scores
 from pagemoe.models.export import export_model
-from pagemoe.models.loss import IGNORED, LossOutput, head_of, summed_loss, targets_of
+from pagemoe.models.loss import IGNORED, Head, LossOutput, summed_loss, targets_of
 from pagemoe.models.paged import PagedModel
+from pagemoe.models.prefill import Prefill
 from pagemoe.models.recompute import precision_for
 from pagemoe.pager import interrupts
 from pagemoe.pager.errors import PagemoeError
@@ -40,6 +41,10 @@ class PagedCausalLM(PagedModel, internals.NeverCompiled):
     def decoder_of_tokens(self) -> FusedDecoding | GraphDecoding:
         """What may take over a pass of single tokens on this device."""
         return self.graph_decoding if self.graph_decoding.applies_to(self) else self.fused_decoding
+
+    @functools.cached_property
+    def prefill(self) -> Prefill:
+        return Prefill(self)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *, max_shard_size: int | str = "5GB") -> None:
         """Stream a standard checkpoint, with any adapters merged, into a new or empty folder."""
@@ -74,18 +79,23 @@ def _forward(model: PagedCausalLM, stock_forward: Callable[..., Any], arguments:
     if wants_routers is None and (torch.is_grad_enabled() or internals.cache_in(arguments) is None):
         wants_routers = getattr(model.config, "output_router_logits", False)
     arguments |= {"output_router_logits": False, "return_dict": True}
-    tokens = _make_room(model, arguments)
-    output = None if wants_routers else model.decoder_of_tokens.forward(model, arguments)
-    if output is None:
-        output = _forward_through_modules(model, stock_forward, arguments, tokens, bool(wants_routers))
+    shell = arguments.pop("shell", None)  # from `Prefill.in_segments`
+    passes = [arguments] if wants_routers or shell is not None else model.prefill.passes(model, arguments)
+    _make_room(model, arguments, max(map(tokens_in, passes)))
+    output = None if wants_routers or shell is not None else model.decoder_of_tokens.forward(model, arguments)
+    for each in passes if output is None else ():
+        if output is not None:
+            each.update(internals.cache_keyword(internals.cache_in(output), each))
+        through = model.prefill.chunked(model, each) if shell is None else shell
+        output = _forward_through_modules(through, stock_forward, each, bool(wants_routers))
     return output if (getattr(model.config, "return_dict", True) if as_dict is None else as_dict) else output.to_tuple()
 
 
 def _forward_through_modules(
-    model: PagedCausalLM, stock_forward: Callable[..., Any], arguments: dict[str, Any], tokens: int, wants_routers: bool
+    model: PagedModel, stock_forward: Callable[..., Any], arguments: dict[str, Any], wants_routers: bool
 ) -> Any:
     with ExitStack() as stack:
-        if tokens > 1 or torch.is_grad_enabled():
+        if tokens_in(arguments) > 1 or torch.is_grad_enabled():
             stack.enter_context(precision_for(model.get_input_embeddings().weight))
         records = stack.enter_context(recording([model.pager])) if wants_routers else []
         targets = targets_of(arguments)
@@ -106,15 +116,15 @@ def _input_shape(arguments: Mapping[str, Any]) -> tuple[int, ...] | None:
     return None if given is None or given.dim() < 2 else given.shape[:2]
 
 
-def _make_room(model: PagedCausalLM, arguments: dict[str, Any]) -> int:
-    """Tell the planner about this pass, and return its number of tokens."""
+def _make_room(model: PagedCausalLM, arguments: dict[str, Any], tokens: int) -> None:
+    """Tell the planner about this call, whose longest pass has `tokens`."""
     if (shape := _input_shape(arguments)) is None:
-        return 0  # the stock model has the error message for this
+        return  # the stock model has the error message for this
     sequences, length = shape
     planner, cache = model.pager.cache.planner, internals.cache_in(arguments)
     if model.training and torch.is_grad_enabled():
         check_positions(model.config, length)
-        planner.begin_training(tokens=sequences * length)
+        planner.begin_training(tokens=tokens)
         if arguments.get("use_cache") is None and cache is None:
             arguments["use_cache"] = False
     else:
@@ -124,12 +134,12 @@ def _make_room(model: PagedCausalLM, arguments: dict[str, Any]) -> int:
         check_positions(model.config, total)
         cached = 0 if arguments.get("use_cache") is False else sequences * total
         scoring = any(arguments.get(name) is not None for name in ("labels", "shift_labels"))
-        planner.expect_pass(sequences * length, length=total, cached=cached, scoring=scoring)
-    return sequences * length
+        planner.expect_pass(tokens, length=total, cached=cached, scoring=scoring, sequences=sequences)
+    planner.keep_to_budget()
 
 
 def _forward_with_loss(
-    model: PagedCausalLM, stock_forward: Callable[..., Any], arguments: dict[str, Any], targets: Tensor
+    model: PagedModel, stock_forward: Callable[..., Any], arguments: dict[str, Any], targets: Tensor
 ) -> Any:
     count = arguments.get("num_items_in_batch")
     rest = {k: v for k, v in arguments.items() if k not in ("labels", "shift_labels", "num_items_in_batch")}
@@ -137,11 +147,11 @@ def _forward_with_loss(
     with model.base_model.register_forward_hook(lambda _, __, output: seen.append(output)):
         stock = stock_forward(model, **rest | {"logits_to_keep": 1})
     # Interleaved micro-batches see each other's outputs, and this one's came last.
-    hidden, head = seen[-1].last_hidden_state, head_of(model, stock_forward, seen[-1])
+    hidden, head = seen[-1].last_hidden_state, Head(model, stock_forward, seen[-1])
     weight = model.get_output_embeddings().weight
     if count is None:  # a batch with no labels has a loss of 0, not NaN
         count = (targets != IGNORED).sum().clamp(min=1).to(hidden.device)
-    output = LossOutput(loss=summed_loss(head, hidden, targets, stock.logits.shape[-1], weight) / count)
+    output = LossOutput(loss=summed_loss(head, hidden, targets, stock.logits.shape[-1]) / count)
     for name, value in stock.items():
         if name != "logits":
             output[name] = value
@@ -157,7 +167,7 @@ def _forward_with_loss(
     return output
 
 
-def _with_balance(model: PagedCausalLM, output: Any, records: list[RouterRecord], mask: Tensor | None) -> Any:
+def _with_balance(model: PagedModel, output: Any, records: list[RouterRecord], mask: Tensor | None) -> Any:
     output["aux_loss"] = balance = router_losses(records, mask, model.pager.parallel).balance
     output["router_logits"] = tuple(record.logits for record in records)
     if getattr(output, "loss", None) is not None:

@@ -23,12 +23,19 @@ def _malloc_trim() -> Callable[[int], int] | None:
         return None
 
 
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
 class Heap:
     def __init__(self) -> None:
         self._trimmed_to = 0
 
     def trim_above(self, limit: int) -> None:
-        trim, process = _malloc_trim(), psutil.Process()
-        if trim is not None and process.memory_info().rss > max(limit, self._trimmed_to + _LEAST_GROWTH):
+        if resident_bytes() > max(limit, self._trimmed_to + _LEAST_GROWTH):
+            self.trim()
+
+    def trim(self) -> None:
+        if (trim := _malloc_trim()) is not None:
             trim(0)
-            self._trimmed_to = process.memory_info().rss
+            self._trimmed_to = resident_bytes()

@@ -17,6 +17,7 @@ from pagemoe.units import GIB, MIB
 _RAM_DISKS = ("tmpfs", "ramfs")
 _CGROUP_FILES = (  # hierarchy, limit, usage, and the statistics that count reclaimable cache
     ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("", "memory.high", "memory.current", ("active_file", "inactive_file")),  # past it, the process is throttled
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 )
 

@@ -7,7 +7,12 @@ from pagemoe.pager.header import Spec
 
 DEFAULT_CONTEXT = 2048
 SPARE_POSITIONS = 128  # that a GPU adds to a sequence's KV cache at a time
+PASS_TOKENS = 8192  # of a prompt, that go through the layers together and so share each read of an expert
+SCAN_TOKENS = 512  # that a recurrent layer takes at once, except in training
+QUERY_BLOCK = 768  # queries that attend at once under a mask. The CPU's kernel is slower on fewer
+KEPT_MASK_KEYS = 4096  # a block that sees more is recomputed in backward, so that its mask need not be kept
 LOSS_CHUNK_ELEMENTS = 1 << 23  # logits that exist at once
+LOSS_COLUMNS = 4096  # of the vocabulary, whose share of the head's gradient is summed in fp32 at once
 UPDATE_BLOCK_ELEMENTS = 1 << 20  # weights that an optimiser widens at once
 OFFLOADS_IN_FLIGHT = 2  # checkpointed activations on their way to the host
 
@@ -48,10 +53,46 @@ class Training:
 class Workload:
     tokens: int = 0  # in one forward pass
     context: int = 0  # tokens in the KV cache
+    sequences: int = 1  # that share those, each with a window or a recurrent state of its own
+    longest: int | None = None  # the most of those tokens that one pass attends to, if not all
     scoring: bool = False  # passes compute a loss
     training: Training | None = None
     micro_batches: int = 1  # that may be interleaved
     offload: bool = False  # checkpointed activations are kept on the host. It means nothing on a CPU
+
+    @classmethod
+    def generating(cls, prompt: int, context: int) -> "Workload":
+        return cls(tokens=min(prompt, PASS_TOKENS), context=context)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerState:
+    """The bytes that one layer keeps of a sequence."""
+
+    per_token: int = 0
+    window: int = 0  # the most tokens that it keeps, if it forgets older ones
+    fixed: int = 0  # a recurrent state
+
+    @property
+    def is_recurrent(self) -> bool:
+        return self.fixed > 0 and not self.per_token
+
+    def nbytes(self, tokens: int, sequences: int = 1) -> int:
+        return sequences * self.fixed + self.per_token * min(tokens, sequences * self.window or tokens)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixing:
+    """The bytes that attention or a recurrence takes while it runs, in the layer where that is most."""
+
+    attention: int = 0  # for each token of the pass
+    context: int = 0  # for each token already in the cache: copies of keys, and latent ones expanded
+    scan: int = 0  # for each token of a chunk
+    recorded: int = 0  # for each token, if nothing were freed before backward
+
+    def widened(self) -> "Mixing":
+        """Where every product is made from fp32 copies."""
+        return Mixing(**{name: 2 * size for name, size in vars(self).items()})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,12 +106,34 @@ class Trunk:
     vocabulary: int = 0
     top_k: int = 0
     itemsize: int = 0
-    cache_per_token: int = 0
+    states: tuple[LayerState, ...] = ()
+    mixing: Mixing = Mixing()
+    feed_forward: int = 0  # bytes that a token takes in experts or a dense block, where that is known
     score_heads: int = 0  # attention heads, where attention builds its whole score matrix
     tied: bool = False  # the head's weight is the embedding
 
+    @property
+    def cache_per_token(self) -> int:
+        """What each further token adds, once every window is full."""
+        return sum(state.per_token for state in self.states if not state.window)
+
+    def cache_bytes(self, tokens: int, sequences: int = 1) -> int:
+        """The most that this many tokens take, however they are divided."""
+        return sum(state.nbytes(tokens, sequences) for state in self.states) if tokens else 0
+
     def layer_bytes(self, tokens: int) -> int:
         return 4 * tokens * ((self.top_k + 6) * self.hidden + 4 * self.widest)
+
+    def _inferring_bytes(self, workload: Workload) -> int:
+        """One layer's, with no gradients. A quarter is added for what the allocator cannot reuse."""
+        tokens, mixing = workload.tokens, self.mixing
+        earlier = max(0, (workload.longest or workload.context) - tokens)
+        attending = tokens * mixing.attention + earlier * mixing.context
+        masks = min(tokens, QUERY_BLOCK) * (tokens + earlier) * (2 + self.itemsize)
+        scanning = min(tokens, max(SCAN_TOKENS, tokens // 2 * workload.scoring)) * mixing.scan
+        feeding = tokens * self.feed_forward or self.layer_bytes(tokens)
+        stream = tokens * self.hidden * (4 * self.itemsize + 4)
+        return (stream + max(attending + masks, scanning, feeding)) * 5 // 4
 
     def checkpoint_bytes(self, tokens: int) -> int:
         """One layer's input."""
@@ -92,12 +155,16 @@ class Trunk:
     def working_bytes(self, workload: Workload) -> int:
         """An upper estimate of what one pass needs besides weights, gradients and the KV cache."""
         tokens = workload.tokens
-        layer = self.layer_bytes(tokens)
-        scores = 12 * self.score_heads * tokens * min(tokens, 2 * DEFAULT_CONTEXT)
+        keys = max(min(tokens, 2 * DEFAULT_CONTEXT), workload.longest or workload.context)
+        scores = 12 * self.score_heads * tokens * keys
         loss = 20 * min(tokens * self.vocabulary, LOSS_CHUNK_ELEMENTS)
+        if tokens * self.vocabulary > LOSS_CHUNK_ELEMENTS:
+            loss = 10 * LOSS_CHUNK_ELEMENTS + 14 * min(self.vocabulary, LOSS_COLUMNS) * self.hidden
         if workload.training is None:
-            return layer + scores + (loss if workload.scoring else 16 * self.vocabulary)
+            return self._inferring_bytes(workload) + scores + (loss if workload.scoring else 16 * self.vocabulary)
+        layer = self.layer_bytes(tokens)
+        layer += max(2 * layer, tokens * self.mixing.recorded) + tokens * min(tokens, KEPT_MASK_KEYS) * self.itemsize
         # A large tensor's gradient exists up to three times while autograd sums its parts.
         largest = max((spec.nbytes for spec in workload.training.trunk), default=0)
         update = min(32 * UPDATE_BLOCK_ELEMENTS, 8 * self.nbytes)
-        return self._checkpoints(workload) + 3 * layer + scores + loss + 3 * largest + update
+        return self._checkpoints(workload) + layer + scores + loss + 3 * largest + update

@@ -23,6 +23,7 @@ _OVERHEAD_BYTES = (THREADS + 1) * STAGING_BYTES + 224 * MIB
 _WORKSPACES = 3  # of the main thread, autograd's, and the one that checks kernels
 _GRAPH_BYTES = 96 * MIB  # buffers for the largest batch, the graphs' scratch, and a cuBLAS workspace
 Alternatives = Sequence[tuple[dict[str, Any], Workload]]  # lighter work, and the settings that ask for it
+CACHE = "KV cache"
 _LABELS = {
     "weights": "experts",
     "adapters": "expert adapters",
@@ -63,6 +64,32 @@ class Plan:
     spill_trunk_gradients: bool = False
     together: int = 1  # micro-batches that go through each layer before any goes through the next
     offloaded: Pages | None = None  # host frames for checkpointed activations
+    host_limit: int = 0  # for the whole process
+    least: dict[str, int] = field(default_factory=dict)  # of each pool's slots or frames in RAM, however short it is
+
+    @property
+    def spare_bytes(self) -> int:
+        """The RAM that pools could do without."""
+        return sum((count - self.least[kind]) * self.pools[kind].nbytes for kind, count in self._in_ram.items())
+
+    @property
+    def _in_ram(self) -> dict[str, int]:
+        return self.frames or self.slots
+
+    def without(self, nbytes: int) -> "Plan":
+        """The same work in that much less RAM, as far as the pools have it. Weights give theirs last."""
+        plan = replace(self, slots=dict(self.slots), frames=dict(self.frames))
+        for kind, pool in reversed(list(self.pools.items())):
+            count = max(0, min(plan._in_ram[kind] - self.least[kind], -(-nbytes // pool.nbytes)))
+            plan._in_ram[kind] -= count
+            nbytes -= count * pool.nbytes
+        plan.rows = [*self.rows[: -len(self.pools)], *map(plan.pool_row, self.pools)]
+        return plan
+
+    def pool_row(self, kind: str) -> Row:
+        pool, on_disk = self.pools[kind], kind == "weights" or self.spills(kind)
+        counts = self.slots[kind], self.frames.get(kind, 0), on_disk * pool.count
+        return Row(_LABELS[kind], *(count * pool.nbytes for count in counts))
 
     def rounds(self, micro_batches: int) -> int:
         """How often a step goes through the layers."""
@@ -70,6 +97,10 @@ class Plan:
 
     def total(self, tier: str) -> int:
         return sum(getattr(row, tier) for row in self.rows)
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(row.device for row in self.rows if row.label == CACHE)
 
     def spills(self, kind: str) -> bool:
         """Whether changed pages of this kind reach the disk."""
@@ -138,7 +169,7 @@ class MemoryPlanner:
         if self.budget.resident is not None:
             plan.slots["weights"] = parse_resident(self.budget.resident, self.pools["weights"].count)
         if self.workload.context:
-            plan.rows.append(Row("KV cache", self.trunk.cache_per_token * self.workload.context))
+            plan.rows.append(Row(CACHE, self.trunk.cache_bytes(workload.context, workload.sequences)))
         if self.workload.context and not self._on_cpu:
             plan.rows.append(Row("decoding graphs", _GRAPH_BYTES + self.trunk.cache_per_token * SPARE_POSITIONS))
         if self.workload.training:
@@ -152,7 +183,8 @@ class MemoryPlanner:
             room = self._host_limit - plan.total("host") - self._bytes(plan.frames)
             ceilings = {k: pool.count if plan.slots[k] < pool.count else WINDOW for k, pool in self.pools.items()}
             self._grow(plan.frames, room, ceilings)
-        plan.rows += [self._pool_row(plan, kind) for kind in self.pools]
+        plan.rows += map(plan.pool_row, self.pools)
+        plan.host_limit, plan.least = self._host_limit, self._least(plan)
         return plan
 
     def _room(self, plan: Plan) -> int:
@@ -217,11 +249,10 @@ class MemoryPlanner:
                 counts[kind] += more
                 room -= more * size
 
-    def _pool_row(self, plan: Plan, kind: str) -> Row:
-        pool, slots = self.pools[kind], plan.slots[kind]
-        on_disk = kind == "weights" or plan.spills(kind)
-        frames = plan.frames.get(kind, 0)
-        return Row(_LABELS[kind], slots * pool.nbytes, frames * pool.nbytes, on_disk * pool.count * pool.nbytes)
+    def _least(self, plan: Plan) -> dict[str, int]:
+        layers = (self._buffers(plan) or [{}])[-1]
+        least = {kind: min(n, max(WINDOW, layers.get(kind, 0))) for kind, n in (plan.frames or plan.slots).items()}
+        return least | ({"weights": plan.slots["weights"]} if self._on_cpu and self.budget.resident is not None else {})
 
     def _use(self, plan: Plan) -> dict[str, int]:
         """What the plan takes of each budget. On a CPU, the device's memory is part of the host's."""

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import torch
 
-from pagemoe.memory.heap import Heap
+from pagemoe.memory.heap import resident_bytes
 from pagemoe.memory.machine import Machine
 from pagemoe.memory.needs import Budget, Training, Trunk, Workload
 from pagemoe.memory.plan import Alternatives, MemoryPlanner, Pages, Plan
+from pagemoe.memory.watch import Watch
 from pagemoe.pager.errors import PagemoeError
 
 _SHARE_BESIDE_UNKNOWN_TRUNK = 0.5
@@ -25,7 +26,7 @@ class Replanner:
         self._pools = pools
         self._machine: Machine | None = None
         self._plan: Plan | None = None
-        self._heap = Heap()
+        self._watch = Watch()
 
     @property
     def plan(self) -> Plan:
@@ -37,6 +38,7 @@ class Replanner:
         """The plan for `workload`, without adopting it."""
         if self._machine is None:
             self._machine = Machine.measure(self.device, 1.0 if self.trunk.nbytes else _SHARE_BESIDE_UNKNOWN_TRUNK)
+            self._watch.foreign = max(0, resident_bytes() - self._machine.runtime)
         runtime = self._machine.runtime
         machine = replace(self._machine, host=runtime + (self._machine.host - runtime) // self.neighbours)
         return MemoryPlanner(self._pools(workload), self.trunk, workload, self.budget, machine, alternatives).solve()
@@ -48,7 +50,11 @@ class Replanner:
     def keep_to_plan(self) -> None:
         """Call between layers on a CPU, where most of the room for activations should be free."""
         planned = self.plan.total("device") + self.plan.total("host")
-        self._heap.trim_above(planned - self.trunk.working_bytes(self.workload) * 3 // 4)
+        self._watch.look(self.plan, planned - self.trunk.working_bytes(self.workload) * 3 // 4)
+
+    def keep_to_budget(self) -> None:
+        """Call before a pass. If the process has outgrown its budget, pools give back that much until the next plan."""
+        self._plan = self._watch.corrected(self.plan)
 
     def invalidate(self, device: torch.device | None = None) -> None:
         """Plan again at the next use, because pages or the device changed."""
@@ -68,16 +74,17 @@ class Replanner:
         if offload != self.workload.offload:
             self.adopt(replace(self.workload, offload=offload))
 
-    def expect_pass(self, tokens: int, *, length: int, cached: int, scoring: bool) -> None:
+    def expect_pass(self, tokens: int, *, length: int, cached: int, scoring: bool, sequences: int = 1) -> None:
         """Make room for an inference pass that leaves `cached` tokens in the cache, in sequences of `length`."""
         if self.max_context is not None and cached and length > self.max_context:
             raise PagemoeError(f"the context has reached {length} tokens, but max_context is {self.max_context}")
         now = self.workload
-        if tokens <= now.tokens and cached <= now.context and (now.scoring or now.training or not scoring):
+        sequences = max(sequences if cached else 1, now.sequences)
+        fits = tokens <= now.tokens and cached <= now.context and sequences == now.sequences
+        if fits and (now.scoring or now.training or not scoring):
             return
-        exact = replace(
-            now, tokens=max(tokens, now.tokens), context=max(cached, now.context), scoring=scoring or now.scoring
-        )
+        exact = replace(now, tokens=max(tokens, now.tokens), context=max(cached, now.context), sequences=sequences)
+        exact = replace(exact, scoring=scoring or now.scoring)
         try:  # new slots start empty, so a growing cache should not ask for them at every token
             self.adopt(replace(exact, context=max(cached, 2 * now.context)) if cached > now.context else exact)
         except PagemoeError:

@@ -1,6 +1,7 @@
 """Continuous batching: which sequences each pass serves, and which KV caches stay within the budget."""
 
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,23 +11,33 @@ import torch
 from pagemoe.checkpoint import internals
 from pagemoe.experts.module import experts_in
 from pagemoe.loader.model import PagedCausalLM
+from pagemoe.models.prefill import Segment
 from pagemoe.pager.errors import PagemoeError
-from pagemoe.serving.model_runner import ModelRunner, Segment
+from pagemoe.serving.model_runner import ModelRunner
 from pagemoe.serving.prefix_cache import Prefix, PrefixCache, common_start
 from pagemoe.serving.sequence import End, Sequence
+from pagemoe.torch_internals import outside_function_modes
 
 _HEADROOM_SHARE = 32  # a sequence starts only if this part of a context is free for it to grow into
 _WORTH_WAITING = 16  # tokens that a sequence must stand to reuse, to sit out a pass
+_WORTH_A_SNAPSHOT = 64  # tokens that two prompts must share, beyond what was reused, for a third to be expected
+_SPARE_STATES = 3  # windows and recurrent states beyond the batch's, for snapshots and finished sequences
+_SHORT_PASSES = 4  # a prompt that needs more does not start while a long one is under way
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     context: int  # tokens in one sequence
     cache_tokens: int  # in all sequences, kept prefixes included; at least `context`
-    pass_tokens: int
+    pass_tokens: int  # in a pass that sequences share
+    long_tokens: int = 0  # in a pass of its own, for a prompt that is too long for that
     batch: int
     queue: int
     prefixes: int = 64  # caches kept after their sequences end. Every new prompt is compared with each
+
+    @property
+    def states(self) -> int:
+        return self.batch + _SPARE_STATES
 
 
 class Busy(PagemoeError):
@@ -49,11 +60,13 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()
         self._arrival = threading.Condition()  # guards moves between `_waiting` and `running`
         self._runner, self._prefixes = ModelRunner(model), PrefixCache(limits.prefixes)
-        self._trunk = model.pager.cache.planner.trunk
+        self._prefill, self._trunk = model.prefill, model.pager.cache.planner.trunk
         self._stale_length = internals.stale_cache_length(model.config)
-        self._in_pass: list[Sequence] = []
-        self._state_tokens = 0
-        self._can_cut = False  # whether a cache can stand for any start of its tokens
+        self._in_pass: dict[Sequence, int] = {}
+        self._paused: dict[Sequence, int] = {}  # a long pass, while others run between its layers
+        self._resumed = 0.0
+        self._can_cut = not any(state.window or state.fixed for state in self._trunk.states)  # a cache, to any length
+        self._snapshots_within = True  # a pass, and not only at its end
         for module in experts_in(model) if interruptible else ():
             module.register_forward_pre_hook(self._check_wanted)
 
@@ -64,12 +77,15 @@ class Scheduler:
 
     @torch.inference_mode()
     def warm_up(self) -> None:
-        """Compile the kernels before anyone waits for them, and learn what a recurrent state costs."""
+        """Compile the kernels and try out the model's passes, before anyone waits for them."""
         segment = Segment([0], 0, None)
         for segment.start in range(min(2, self.limits.context)):
             self._runner.run([segment])
-        self._state_tokens = -(-internals.recurrent_bytes(segment.cache) // self._trunk.cache_per_token)
         self._can_cut = Prefix([], segment.cache).can_be_cut
+        if not self._can_cut and self._prefill.continues and self.limits.context > 1:
+            self._runner.run([segment := Segment([0, 0], 0, None, {1: {}})])
+            self._snapshots_within = bool(segment.snapshots)
+        _ = self.limits.batch > 1 and self._runner.shared
 
     def submit(self, sequences: list[Sequence]) -> None:
         """Takes all of them or none."""
@@ -89,17 +105,34 @@ class Scheduler:
 
     @torch.inference_mode()
     def step(self) -> None:
-        """Run one pass, or one for each sequence if the model's sequences cannot share."""
+        """Run one pass, or one for each sequence if the model's sequences cannot share; then one of a long prompt."""
+        self._step()
+
+    def _step(self) -> bool:
+        """Whether there was anything to run."""
         for sequence in self.sequences:
-            if sequence.cancelled or self.closing:
+            if (sequence.cancelled or self.closing) and sequence not in self._paused:
                 self._end(sequence, End("cancelled", self.closing))
         self._admit()
-        work = self._share_out()
+        work, long = self._share_out()
         self._trim_prefixes()
-        groups = [work] if self._runner.shared and work else [{each: count} for each, count in work.items()]
-        for group in groups:
+        for group in [work] if len(work) > 1 and self._runner.shared else [{s: count} for s, count in work.items()]:
             self._serve(group)
+        if long:
+            self._serve(long, pausing=True)
         self._trim_prefixes()
+        return bool(work or long)
+
+    def _serve_others(self) -> None:
+        """Between a long pass's layers, the other sequences get as much time as it has just had."""
+        deadline = 2 * time.perf_counter() - self._resumed
+        self._paused = self._in_pass
+        try:
+            with outside_function_modes():
+                while len(self.sequences) > 1 and self._step() and time.perf_counter() < deadline:
+                    pass
+        finally:
+            self._in_pass, self._paused, self._resumed = self._paused, {}, time.perf_counter()
 
     def finish(self, sequence: Sequence) -> str:
         """Step until this sequence ends. Returns the reason, or raises its error."""
@@ -109,69 +142,109 @@ class Scheduler:
             raise sequence.ended.error
         return sequence.ended.reason
 
-    def _cost(self, holders: Iterable[Sequence | Prefix]) -> int:
-        return sum(len(holder.tokens) + self._state_tokens for holder in holders)
+    @property
+    def _room(self) -> int:
+        """Bytes for every cache."""
+        return self._trunk.cache_bytes(self.limits.cache_tokens, self.limits.states)
+
+    def _cost(self, holders: Iterable[Sequence | Prefix], *, growth: int = 0) -> int:
+        return sum(self._trunk.cache_bytes(len(holder.tokens) + growth) for holder in holders)
 
     def _admit(self) -> None:
         """Few replies reach their limit, so none reserves it. A full cache preempts the youngest sequence."""
-        limits = self.limits
+        headroom = max(1, self.limits.context // _HEADROOM_SHARE)
         with self._arrival:
-            while len(self.running) > 1 and self._cost(self.running) > limits.cache_tokens:
-                sequence = self.running.pop()
+            while len(self.running) > 1 and self._cost(self.running) > self._room:
+                sequence = next(each for each in reversed(self.running) if each not in self._paused)
+                self.running.remove(sequence)
                 sequence.drop_cache()
                 self._waiting.appendleft(sequence)
                 self.totals["preemptions"] += 1
-            while self._waiting and len(self.running) < limits.batch:
-                together = [*self.running, self._waiting[0]]
-                headroom = len(together) * max(1, limits.context // _HEADROOM_SHARE)
-                if self.running and self._cost(together) + headroom > limits.cache_tokens:
+            while self._waiting and len(self.running) < self.limits.batch:
+                if self.running and self._cost([*self.running, self._waiting[0]], growth=headroom) > self._room:
                     break
                 self.running.append(self._waiting.popleft())
 
-    def _share_out(self) -> dict[Sequence, int]:
-        """Each sequence's tokens in the next pass: one for each that decodes, and the rest for chunked prefill."""
-        work = {each: 1 for each in self.running if 0 < each.cached == len(each.tokens) - 1}
+    def _share_out(self) -> tuple[dict[Sequence, int], dict[Sequence, int]]:
+        """Each sequence's tokens in a shared pass, where prompts get what decoding leaves; and in a long one."""
+        ready = [each for each in self.running if each not in self._paused]
+        work, long = {each: 1 for each in ready if 0 < each.cached == len(each.tokens) - 1}, dict[Sequence, int]()
         most = self.limits.pass_tokens
-        for sequence in self.running:
+        # Short prompts go first, and otherwise the oldest.
+        for sequence in sorted(ready, key=lambda each: len(each.tokens) - each.cached > most):
             if sequence in work or (room := most - sum(work.values())) <= 0:
                 continue
-            if sequence.cache is None:
+            if sequence.cache is None and self.limits.prefixes:
                 self._reuse(sequence)
-                if self._should_wait(sequence, work):
+                if self._should_wait(sequence, work | long | self._paused):
                     sequence.drop_cache()
                     continue
-            if self._trunk.score_heads:  # the plan has room for a square of attention scores
-                room = min(room, max(1, most * most // len(sequence.tokens)))
-            work[sequence] = min(room, len(sequence.tokens) - sequence.cached)
-        return work
+            left = len(sequence.tokens) - sequence.cached
+            if left <= most or self.limits.long_tokens <= most:
+                work[sequence] = self._count(sequence, room)
+            elif not long and not self._paused:
+                long[sequence] = self._count(sequence, self.limits.long_tokens)
+            elif left <= _SHORT_PASSES * most:
+                work[sequence] = self._count(sequence, room)
+        return work, long
+
+    def _count(self, sequence: Sequence, room: int) -> int:
+        ends = [len(sequence.tokens), *(() if self._snapshots_within else sequence.marks)]
+        left = min(end - sequence.cached for end in ends if end > sequence.cached)
+        return left if left <= room or not self._prefill.continues else room
 
     def _reuse(self, sequence: Sequence) -> None:
         """The last token is never reused, since it must give its logits."""
-        in_use = (other.prefix for other in self.running if other.cached)
-        sequence.cached, sequence.cache = self._prefixes.find(sequence.tokens[:-1], in_use)
-        if not sequence.generated:
-            sequence.reused = sequence.cached
+        if not self._prefill.continues:
+            return
+        start = sequence.tokens[:-1]
+        in_use = [other.prefix for other in self.running if other.cached and other not in self._paused]
+        sequence.cached, sequence.cache = self._prefixes.find(start, in_use)
+        if sequence.generated:
+            return
+        sequence.reused = sequence.cached
+        if not self._can_cut:  # a system prompt that two have shared will come again
+            shared = max((common_start(other.tokens, start) for other in (*in_use, *self._prefixes.kept)), default=0)
+            sequence.marks |= {shared} if sequence.cached + _WORTH_A_SNAPSHOT <= shared < min(sequence.marks) else set()
+            if sequence.cached in sequence.marks and sequence.cached and internals.grows_by_itself(sequence.cache):
+                sequence.snapshots[sequence.cached] = internals.uncuttable_layers(sequence.cache)
 
     def _should_wait(self, sequence: Sequence, work: dict[Sequence, int]) -> bool:
         """Whether this pass computes most of what is left of the prompt for another sequence, as with `n` choices."""
-        coming = (other.tokens[: other.cached + count] for other, count in work.items() if count > 1)
-        shared = max((common_start(tokens, sequence.tokens[:-1]) for tokens in coming), default=0)
-        return self._can_cut and shared - sequence.cached >= max(_WORTH_WAITING, len(sequence.tokens) - shared)
+        shared = 0
+        for other, count in work.items():
+            common = common_start(other.tokens[: other.cached + count], sequence.tokens[:-1]) if count > 1 else 0
+            lengths = [common] if self._can_cut else [mark for mark in other.marks if other.cached < mark <= common]
+            shared = max([shared, *lengths])
+        return shared - sequence.cached >= max(_WORTH_WAITING, len(sequence.tokens) - shared)
 
     def _trim_prefixes(self) -> None:
-        kept = self._prefixes.kept
-        while kept and self._cost([*self.running, *kept]) > self.limits.cache_tokens:
-            del kept[0]
-        self.cache_tokens = self._cost([*self.running, *kept])
+        """Finished sequences go first, and then the snapshots of the youngest that are running."""
+        kept, room = self._prefixes.kept, self._room
 
-    def _serve(self, work: dict[Sequence, int]) -> None:
-        logits = self._run(work)
+        def used() -> int:
+            holders: list[Sequence | Prefix] = [*self.running, *kept]
+            copies = (layer for holder in holders for each in holder.snapshots.values() for layer in each.values())
+            return self._cost(holders) + sum(map(internals.cache_layer_bytes, copies))
+
+        while (nbytes := used()) > room:
+            if kept:
+                del kept[0]
+            elif holder := next((each for each in reversed(self.running) if each.snapshots), None):
+                del holder.snapshots[min(holder.snapshots)]
+            else:
+                break
+        self.cache_tokens = -(-nbytes * self.limits.cache_tokens // max(1, room))
+
+    def _serve(self, work: dict[Sequence, int], *, pausing: bool = False) -> None:
+        ends = {sequence: sequence.cached + count for sequence, count in work.items()}
+        logits = self._run(work, pausing)
         if isinstance(logits, End):
-            for sequence in work:
+            for sequence, last in ends.items():
                 if len(work) == 1 or sequence.cancelled or self.closing:
                     self._end(sequence, logits)
-                else:  # alone, only the sequence that is at fault fails
-                    self._serve({sequence: min(work[sequence], len(sequence.tokens) - sequence.cached)})
+                while sequence.ended is None and sequence.cached < last:  # alone, only the one at fault fails
+                    self._serve({sequence: min(last - sequence.cached, self._count(sequence, self.limits.pass_tokens))})
             return
         for sequence, row in zip(work, logits, strict=True):
             try:
@@ -181,32 +254,33 @@ class Scheduler:
             if end is not None:
                 self._end(sequence, end)
 
-    def _run(self, work: dict[Sequence, int]) -> torch.Tensor | End:
+    def _run(self, work: dict[Sequence, int], pausing: bool) -> torch.Tensor | End:
         """The logits, or why there are none. Either way each sequence's cache holds just `cached` tokens afterwards."""
         segments = [Segment(s.tokens[s.cached : s.cached + count], s.cached, s.cache) for s, count in work.items()]
-        self._in_pass = list(work)
+        for sequence, segment in zip(work, segments, strict=True) if self.limits.prefixes and not self._can_cut else ():
+            segment.snapshots = {mark: {} for mark in sequence.marks if segment.start < mark <= segment.end}
+        self._in_pass, self._resumed = work, time.perf_counter()
         try:
-            logits = self._runner.run(segments)
+            logits = self._runner.run(segments, self._serve_others if pausing else None)
         except Exception as error:  # a failed read, too little memory, or a fault in the model's code
             for sequence in work:  # only some layers have taken the new tokens
-                if sequence.cached and sequence.prefix.can_be_cut:
-                    sequence.cache = sequence.prefix.fork(sequence.cached)
+                prefix = sequence.prefix
+                if length := sequence.cached if prefix.can_be_cut else max(sequence.snapshots, default=0):
+                    sequence.cached, sequence.cache = length, prefix.fork(length)
                 else:
                     sequence.drop_cache()
             return End("cancelled", self.closing) if isinstance(error, _Abandoned) else End("error", error)
         finally:
-            self._in_pass = []
+            self._in_pass = {}
         for sequence, segment in zip(work, segments, strict=True):
-            sequence.cache, sequence.cached = segment.cache, sequence.cached + len(segment.tokens)
+            sequence.cache, sequence.cached = segment.cache, segment.end
+            sequence.snapshots |= segment.snapshots
         self.totals.update(passes=1, pass_sequences=len(work))
         return logits
 
     def _advance(self, sequence: Sequence, logits: torch.Tensor) -> End | None:
         if not sequence.generated:
             self.totals.update(prompt_tokens=sequence.prompt_length, reused_tokens=sequence.reused)
-            if self.limits.prefixes and not sequence.prefix.can_be_cut:
-                # The next turn may spell this reply differently, but not this prompt.
-                self._prefixes.keep(Prefix(list(sequence.tokens), sequence.prefix.fork(sequence.cached)))
         self.totals["generated_tokens"] += 1
         end = sequence.advance(logits)
         if len(sequence.tokens) == self._stale_length and len(sequence.tokens) <= self.limits.pass_tokens:

@@ -13,6 +13,7 @@ from pagemoe.chat.replies import Piece, ReplyParser, split_at
 from pagemoe.chat.text_decoder import TextDecoder
 from pagemoe.chat.tool_calls import ToolCall
 from pagemoe.loader.model import PagedCausalLM
+from pagemoe.models.prefill import Snapshot
 from pagemoe.options import SamplingParams
 from pagemoe.serving.prefix_cache import Prefix
 from pagemoe.serving.sampler import Sampler
@@ -45,6 +46,8 @@ class Sequence:
         self.tokens, self.prompt_length = list(prompt), len(prompt)
         self.cache: Cache | None = None
         self.cached = 0  # tokens in `cache`
+        self.marks = {len(prompt)}  # lengths at which a later prompt may part from this one
+        self.snapshots: dict[int, Snapshot] = {}  # at those, if the cache cannot be cut
         self.reused = 0  # tokens of the prompt that an earlier request had computed
         self.text = ""  # of the reply, without reasoning or tool calls
         self.cancelled = False
@@ -68,7 +71,7 @@ class Sequence:
 
     @property
     def prefix(self) -> Prefix:
-        return Prefix(self.tokens[: self.cached], self.cache)
+        return Prefix(self.tokens[: self.cached], self.cache, self.snapshots)
 
     @property
     def prefill_tok_s(self) -> float:
@@ -85,7 +88,7 @@ class Sequence:
         return Sampler(self._model, self._tokenizer, self._params, self.tokens)
 
     def drop_cache(self) -> None:
-        self.cache, self.cached = None, 0
+        self.cache, self.cached, self.snapshots = None, 0, {}
 
     def cancel(self) -> None:
         self.cancelled = True

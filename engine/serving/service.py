@@ -9,15 +9,16 @@ from pagemoe.checkpoint.writing import Progress
 from pagemoe.decode.cpu.runner import BATCH_SPARE_POSITIONS
 from pagemoe.decode.warm_start import remember, warm_up
 from pagemoe.loader.build import ModelLoader
-from pagemoe.memory.needs import Workload
+from pagemoe.memory.needs import PASS_TOKENS, Workload
 from pagemoe.memory.plan import halvings
 from pagemoe.options import SamplingParams
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.serving.prefix_cache import NextTurn
 from pagemoe.serving.scheduler import Limits, Scheduler
 from pagemoe.serving.sequence import Event, Sequence
 
 CONTEXT = 4096
-# Each pass over a prompt reads nearly every expert, so passes are long; but replies under way wait for each.
+# Replies under way wait for a pass that they share. A longer prompt has passes of its own, which pause for them.
 _PASS_TOKENS = 1024
 
 
@@ -45,6 +46,7 @@ class Service:
                 context=context,
                 cache_tokens=cache_tokens or context * min(2, max_batch),
                 pass_tokens=max(min(context, _PASS_TOKENS), 2 * max_batch),
+                long_tokens=min(context, PASS_TOKENS),
                 batch=max_batch,
                 queue=max_queue,
             )
@@ -56,6 +58,7 @@ class Service:
         chosen = limits(context, cache_tokens)
         self.model = loader.build(_workload(chosen), [(flags, _workload(each)) for flags, each in shorter])
         self.prompts, self.scheduler = Prompts(self.tokenizer, context), Scheduler(self.model, chosen)
+        self._next_turn = NextTurn(self.tokenizer)
         self.vocabulary = self.model.pager.cache.planner.trunk.vocabulary
 
     def warm_up(self, progress: Progress | None = None) -> None:
@@ -67,7 +70,9 @@ class Service:
     ) -> Sequence:
         if unknown := [token for token in (*prompt, *params.logit_bias) if not 0 <= token < self.vocabulary]:
             raise PagemoeError(f"there is no token {unknown[0]}: this model has {self.vocabulary}")
-        return Sequence(prompt, params, self.model, self.tokenizer, emit, **options)
+        sequence = Sequence(prompt, params, self.model, self.tokenizer, emit, **options)
+        sequence.marks = {self._next_turn.repeats(prompt)}
+        return sequence
 
     def close(self) -> None:
         remember(self.model.provenance.checkpoint, self.model.pager)
@@ -77,4 +82,5 @@ class Service:
 def _workload(limits: Limits) -> Workload:
     """One context more than the caches and their room to grow, since a sequence exists twice while it is copied."""
     spare = limits.context + limits.batch * BATCH_SPARE_POSITIONS
-    return Workload(tokens=limits.pass_tokens, context=limits.cache_tokens + spare)
+    tokens, context = max(limits.pass_tokens, limits.long_tokens), limits.cache_tokens + spare
+    return Workload(tokens=tokens, context=context, sequences=limits.states + 1, longest=limits.context)

@@ -67,3 +67,9 @@ def test_the_default_workdir_is_never_a_ram_disk(tmp_path, monkeypatch):
 def test_an_unknown_device_is_refused_by_name(device):
     with pytest.raises(PagemoeError, match=device):
         machine.resolve_device(device)
+
+
+def test_a_soft_cgroup_limit_counts_too(tmp_path):
+    files = version_2("a", 1000, 100) | {"a/memory.high": "600\n"} | version_2("b", "max", 0) | {"b/memory.high": "max"}
+    assert headroom(tmp_path, "0::/a\n", files) == [930, 530]
+    assert headroom(tmp_path, "0::/b\n", files) == []

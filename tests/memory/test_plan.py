@@ -8,14 +8,21 @@ import pytest
 import torch
 
 from pagemoe.memory.machine import Machine
-from pagemoe.memory.needs import Budget, Training, Trunk, Workload
+from pagemoe.memory.needs import Budget, LayerState, Training, Trunk, Workload
 from pagemoe.memory.plan import MemoryPlanner, Pages
 from pagemoe.pager.errors import PlanError
 from pagemoe.pager.header import Spec
 from pagemoe.units import GIB, MIB, parse_size
 
 TRUNK = Trunk(
-    nbytes=256 * MIB, layers=24, hidden=1024, widest=1024, vocabulary=50_000, top_k=8, itemsize=2, cache_per_token=49152
+    nbytes=256 * MIB,
+    layers=24,
+    hidden=1024,
+    widest=1024,
+    vocabulary=50_000,
+    top_k=8,
+    itemsize=2,
+    states=(LayerState(per_token=49152),),
 )
 TRAINING = Training(
     trunk=16 * (Spec((8192, 1024), torch.bfloat16),),

@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
+from mixer_support import save_kind
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pagemoe
 from pagemoe.experts.layer import ExpertLayer
 from pagemoe.kernels import precision
-from pagemoe.models import loss
+from pagemoe.models import loss, tiled_loss
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.torch_internals import in_backward
 from support import (
@@ -18,7 +20,6 @@ from support import (
     assert_within,
     load_stock,
     paged_gradients,
-    save_stock,
     token_batch,
 )
 
@@ -49,12 +50,14 @@ def stock_gradients(model):
 @pytest.fixture
 def small_chunks(monkeypatch):
     monkeypatch.setattr(loss, "LOSS_CHUNK_ELEMENTS", 35 * VOCABULARY)
+    monkeypatch.setattr(tiled_loss, "TILE_ROWS", 35)
+    monkeypatch.setattr(tiled_loss, "LOSS_COLUMNS", 100)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "gemma4"])
 @pytest.mark.parametrize("extra", [{}, {"num_items_in_batch": 200}])
 def test_a_loss_in_chunks_equals_stock_and_never_makes_full_logits(tmp_path, small_chunks, family, extra):
-    stock, paged = load_stock(save_stock(tmp_path, family)).train(), build(tmp_path)
+    stock, paged = load_stock(save_kind(tmp_path, family)).train(), build(tmp_path)
     batch = token_batch(rows=3, length=41) | extra
     batch["labels"] = batch["labels"].masked_fill(batch["labels"] % 5 == 0, -100)
     expected = stock(**batch).loss
@@ -63,7 +66,41 @@ def test_a_loss_in_chunks_equals_stock_and_never_makes_full_logits(tmp_path, sma
         found = paged(**batch).loss
         found.backward()
     assert_within((found, paged_gradients(paged)), (expected, stock_gradients(stock)), 1e-5)
-    assert max(shape.numel() for _, shape, _ in watch.seen if shape[-1:] == (VOCABULARY,)) == 35 * VOCABULARY
+    whole = [
+        shape.numel() // VOCABULARY for name, shape, _ in watch.seen if shape[-1:] == (VOCABULARY,) and name != "t"
+    ]
+    assert max(whole) == 3  # the last token of each row
+
+
+def test_a_head_that_is_not_plain_is_called_on_a_few_rows_at_a_time(tiny, small_chunks):
+    stock, paged, rows = load_stock(tiny).train(), build(tiny), []
+    for model in (stock, paged):
+        model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(logits.shape[1]) or logits.flip(-1))
+        model(**token_batch(length=41)).loss.backward()
+    assert_within(paged_gradients(paged), stock_gradients(stock), 1e-5)
+    assert max(rows[1:]) == 35
+
+
+def test_a_label_outside_the_vocabulary_is_refused(tiny, small_chunks):
+    ids = token_batch(length=41)["input_ids"]
+    with pytest.raises(PagemoeError, match="a token below 260"):
+        build(tiny)(ids, labels=ids + 10)
+
+
+def test_tiles_share_buffers_and_sum_bf16_gradients_in_fp32(monkeypatch):
+    monkeypatch.setattr(tiled_loss, "TILE_ROWS", 8)
+    monkeypatch.setattr(tiled_loss, "LOSS_COLUMNS", 24)
+    torch.manual_seed(0)
+    narrow = [
+        t.bfloat16().requires_grad_() for t in (torch.randn(2048, 16), 0.2 * torch.randn(60, 16), torch.randn(60))
+    ]
+    wide, targets = [t.detach().double().requires_grad_() for t in narrow], torch.randint(60, (2048,))
+    F.cross_entropy(F.linear(*wide), targets, reduction="sum").backward()
+    with Watch() as watch:
+        tiled_loss.tiled_loss(*narrow, targets, tiled_loss.Squash()).backward()
+    assert sum(name == "new_empty" for name, _, _ in watch.seen) < 16  # for 768 tiles
+    for found, expected in zip(narrow, wide, strict=True):  # 256 sums in bf16 would be 2% off
+        assert (found.grad - expected.grad).norm() < 0.004 * expected.grad.norm()
 
 
 @pytest.mark.parametrize("length", [9, 41])

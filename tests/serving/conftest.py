@@ -1,18 +1,20 @@
 import pytest
+from mixer_support import MIXERS, save_kind
 from quant_support import save_wide
 
-from pagemoe.serving import model_runner
 from pagemoe.serving.service import Service
-from support import FAMILIES, save_stock
+from support import FAMILIES
 
 
 @pytest.fixture
 def open_service():
     opened = []
 
-    def open_service(folder, **options):
+    def open_service(folder, change=None, **options):
         defaults = {"device": "cpu", "resident": 3, "max_batch": 4, "max_queue": 16, "max_context": 128}
         opened.append(Service(str(folder), **defaults | options))
+        if change:
+            change(opened[-1].model)
         opened[-1].warm_up()
         return opened[-1]
 
@@ -21,11 +23,9 @@ def open_service():
         service.close()
 
 
-@pytest.fixture(scope="session", params=[*model_runner.FAMILIES, "sliding"])
+@pytest.fixture(scope="session", params=[*FAMILIES, *(name for name in MIXERS if name not in FAMILIES)])
 def family(request, tmp_path_factory):
-    name, changes = ("mixtral", {"sliding_window": 5}) if request.param == "sliding" else (request.param, {})
-    assert name in FAMILIES
-    return request.param, save_stock(tmp_path_factory.mktemp(name), name, **changes)
+    return request.param, save_kind(tmp_path_factory.mktemp(request.param), request.param)
 
 
 @pytest.fixture(scope="session")

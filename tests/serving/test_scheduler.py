@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from mixer_support import FORGETFUL
 from quant_support import calls_to
 from serving_support import drain, random_prompt, reply_of, stock_tokens, submit
 from training_support import cli, text_file, train_words
@@ -12,12 +13,11 @@ from training_support import cli, text_file, train_words
 import pagemoe
 from pagemoe.checkpoint import internals
 from pagemoe.decode.cpu import runner as fused
+from pagemoe.experts.layer import ExpertLayer
 from pagemoe.pager.errors import PagemoeError, PlanError
 from pagemoe.serving.scheduler import Busy, Scheduler
 from pagemoe.serving.sequence import End
 from support import save_stock
-
-UNCUT = ("gpt_oss", "nemotron_h", "qwen3_next", "sliding")  # sliding windows and recurrent states
 
 
 @pytest.mark.families
@@ -35,15 +35,20 @@ def test_sequences_join_leave_and_reuse_without_changing_their_replies(family, o
     drain(service)
     for sequence in sequences:
         assert reply_of(sequence) == stock_tokens(folder, sequence.tokens[: sequence.prompt_length], sequence.generated)
-    assert [sequence.reused for sequence in sequences[3:]] == [len(first) - 1, 20, 0 if name in UNCUT else 10]
+    assert [sequence.reused for sequence in sequences[3:]] == [len(first) - 1, 20, 0 if name in FORGETFUL else 10]
     assert service.scheduler.totals["pass_sequences"] > 1.5 * service.scheduler.totals["passes"]
 
 
-@pytest.mark.parametrize("reason", ["family", "rope"])
+def leak_between_sequences(model):
+    """A look-alike whose block mixes tokens where no cache is to be seen."""
+    block = model.model.layers[0].post_attention_layernorm
+    block.forward = lambda hidden, forward=block.forward: forward(hidden + 1e-4 * hidden.cumsum(1))
+
+
+@pytest.mark.parametrize("reason", ["leak", "rope"])
 def test_sequences_that_cannot_share_a_pass_take_turns(reason, tmp_path, open_service):
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    options = {"family": "phimoe", "num_local_experts": 8} if reason == "family" else {"rope_parameters": rope}
-    service = open_service(save_stock(tmp_path, **options))
+    rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}} if reason == "rope" else {}
+    service = open_service(save_stock(tmp_path, **rope), change=leak_between_sequences if reason == "leak" else None)
     sequences = [submit(service, random_prompt(5 + seed, seed), 5) for seed in range(2)]
     service.scheduler.step()
     assert [sequence.generated for sequence in sequences] == [1, 1]
@@ -75,9 +80,9 @@ def test_prompts_that_arrive_together_compute_a_long_shared_start_once(name, tmp
     prompts = [start, start, [*start, 1, 2], [*start[:20], *random_prompt(30, 1)]]
     sequences = [submit(service, prompt, 3) for prompt in prompts]
     service.scheduler.step()
-    assert [sequence.generated for sequence in sequences] == ([1, 1, 1, 1] if name in UNCUT else [1, 0, 0, 1])
+    assert [sequence.generated for sequence in sequences] == ([1, 1, 0, 1] if name in FORGETFUL else [1, 0, 0, 1])
     drain(service)
-    assert [sequence.reused for sequence in sequences] == ([0, 0, 0, 0] if name in UNCUT else [0, 39, 40, 0])
+    assert [sequence.reused for sequence in sequences] == ([0, 0, 40, 0] if name in FORGETFUL else [0, 39, 40, 0])
     assert [reply_of(sequence) for sequence in sequences] == [stock_tokens(tmp_path, prompt, 3) for prompt in prompts]
 
 
@@ -94,13 +99,13 @@ def test_a_batch_reads_an_expert_once_for_all_its_sequences(tiny, open_service):
 
 def test_only_passes_with_a_prompt_leave_the_fused_kernel(wide, open_service):
     service = open_service(wide)
-    with calls_to(type(service.model.model), "forward") as unfused:
+    with calls_to(ExpertLayer, "forward") as unfused:
         long = submit(service, random_prompt(6, 0), 14)
         for _ in range(4):
             service.scheduler.step()
         short = submit(service, [*long.tokens[:8], 1, 2], 4)
         drain(service)
-    assert (len(unfused), short.reused) == (2, 8)
+    assert (len(unfused), short.reused) == (2 * len(service.model.pager.layers), 8)
     for sequence in (long, short):
         assert reply_of(sequence) == stock_tokens(wide, sequence.tokens[: sequence.prompt_length], sequence.generated)
 
@@ -128,17 +133,18 @@ def test_a_full_cache_makes_sequences_wait_or_step_back_and_stays_in_the_plan(ti
         assert reply_of(sequence) == stock_tokens(tiny, random_prompt(10, seed), 30, suppress_tokens=[256])
 
 
-def test_a_recurrent_state_counts_against_the_cache(tmp_path, open_service):
-    service = open_service(save_stock(tmp_path, "qwen3_next"))
-    sequence = submit(service, [1, 2, 3], 4)
-    service.scheduler.step()
-    state, per_token = (
-        internals.recurrent_bytes(sequence.cache),
-        service.model.pager.cache.planner.trunk.cache_per_token,
-    )
-    assert (
-        state > 4 * per_token and service.scheduler.cache_tokens * per_token >= 2 * state
-    )  # the sequence, and its prompt
+def test_recurrent_states_and_their_snapshots_stay_in_the_plan(tmp_path, open_service):
+    service, peak = open_service(save_stock(tmp_path, "qwen3_next"), max_context=16, max_batch=2), 0
+    for seed in range(12):
+        submit(service, random_prompt(3, seed), 3)
+    while service.scheduler.sequences:
+        service.scheduler.step()
+        holders = [*service.scheduler.running, *service.scheduler._prefixes.kept]
+        layers = [layer for holder in holders for layer in holder.cache.layers]
+        layers += [layer for holder in holders for each in holder.snapshots.values() for layer in each.values()]
+        peak = max(peak, sum(map(internals.cache_layer_bytes, layers)))
+    planner = service.model.pager.cache.planner
+    assert 4 * planner.trunk.states[0].fixed < peak <= planner.plan.cache_bytes
 
 
 def test_a_cache_that_cannot_fit_is_refused_with_one_that_does(tiny, open_service):

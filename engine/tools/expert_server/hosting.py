@@ -10,7 +10,7 @@ import torch
 from pagemoe.checkpoint.writing import Progress
 from pagemoe.experts.pager import ExpertPager
 from pagemoe.loader.build import ModelLoader
-from pagemoe.memory.needs import Workload
+from pagemoe.memory.needs import LayerState, Mixing, Workload
 from pagemoe.memory.plan import halvings
 from pagemoe.models.restore import restore_experts
 from pagemoe.pager.errors import PagemoeError
@@ -67,7 +67,8 @@ def _plan(pager: ExpertPager, tokens: int, per_token: int) -> None:
     """No trunk is loaded, and there is neither attention nor a head. The queue takes the KV cache's place."""
     planner = pager.cache.planner
     queue = QUEUED_MESSAGES * _COPIES * per_token  # for each token that a call may have
-    planner.trunk = replace(planner.trunk, nbytes=MAX_HEADER_BYTES, vocabulary=0, score_heads=0, cache_per_token=queue)
+    trunk = replace(planner.trunk, nbytes=MAX_HEADER_BYTES, vocabulary=0, score_heads=0, mixing=Mixing())
+    planner.trunk = replace(trunk, states=(LayerState(per_token=queue),))
     smaller = [({"max_context": n}, Workload(tokens=n, context=n)) for n in halvings(tokens, least=64)]
     planner.adopt(Workload(tokens=tokens, context=tokens), smaller)
 
