@@ -12,7 +12,7 @@ _ZEROING = ("zero_", "fill_", "_foreach_zero_")
 
 
 class _Receipt(Tensor):
-    """A `.grad` that stands for gradients kept elsewhere. Adding to it, scaling it and copying it leave it valid."""
+    """A `.grad` that stands for gradients kept elsewhere. So does any tensor of its shape that is computed from it."""
 
     valid = True
 
@@ -24,10 +24,18 @@ class _Receipt(Tensor):
         for tensor in (first if isinstance(first, list | tuple) else [first]) if name in _ZEROING else ():
             if isinstance(tensor, cls):
                 tensor.valid = False
+        receipts = [value for value in (*args, *(kwargs or {}).values()) if isinstance(value, cls) and value.valid]
         with no_subclass_functions():
             result = func(*args, **kwargs or {})
-            copied = type(result) is Tensor and isinstance(first, cls) and first.valid and result.shape == first.shape
-        return result.as_subclass(cls) if copied and "zeros" not in name else result
+            derived = type(result) is Tensor and any(result.shape == receipt.shape for receipt in receipts)
+        return result.as_subclass(cls) if derived and "zeros" not in name else result
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """As a plain tensor, or `torch.load` would refuse a file of gradients."""
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
 
 class GradientFlag:

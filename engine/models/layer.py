@@ -13,7 +13,7 @@ from pagemoe.experts.step import RouterRecord
 
 class ModelExperts(ExpertsModule):
     def __init__(self, pager: ExpertPager, layer: int, stock: nn.Module, like: Tensor) -> None:
-        flag = nn.Parameter(like.new_empty(0), requires_grad=False)
+        flag = nn.Parameter(like.new_zeros(1), requires_grad=False)
         super().__init__(pager, layer, like.new_zeros(1), flag)
         self.gradient_flag = flag
         for name, child in stock.named_children():  # a post-expert norm stays in the trunk, under its stock name

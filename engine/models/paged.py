@@ -40,7 +40,7 @@ class PagedModel(Stock):
     provenance: Provenance
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        """The trunk's, as in the stock model. Only other modules list the empty ones that flag gradients."""
+        """The trunk's, as in the stock model. Only other modules list those that flag gradients."""
         flags = {id(flag.parameter) for flag in self.pager.cache.gradients.flags.values()}
         return (item for item in super().named_parameters(*args, **kwargs) if id(item[1]) not in flags)
 

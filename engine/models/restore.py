@@ -24,10 +24,12 @@ _MODEL_PAGES = ("weights", "adapters")
 def restore_source(run: Run, model: PagedModel) -> None:
     """For a model that has just been built from the run's checkpoint."""
     saved = {name: tensor for name, tensor in run.files("trunk")[0][1].items() if not name.startswith(WRAPPER)}
-    if len(saved) < len(run.files("trunk")[0][1]) or len(run.manifest.training["pagers"]) > 1:
+    pagers = _as_built(run, model.pager)
+    other_experts = any(record.experts and record.pager not in pagers for record in run.manifest.files.values())
+    if other_experts or len(saved) < len(run.files("trunk")[0][1]):
         message = f"{run.folder} also holds weights of a module around this model; Trainer.load restores those"
         warnings.warn(message, stacklevel=4)
-    _restore(run, SavedView(model), saved, _as_built(run, model.pager), lambda: None)
+    _restore(run, SavedView(model), saved, pagers, lambda: None)
 
 
 def restore_experts(run: Run, pager: ExpertPager) -> None:
@@ -72,7 +74,7 @@ def _restore(
         origin.identity = check_identity(origin.checkpoint, source.files, origin.identity or source.files)
     targets, towers = view.tensors(), towers_of(view.built) if view.built else ()
     saved = {name: tensor for name, tensor in saved.items() if not name.startswith(towers)}  # older runs copied them
-    for name in saved.keys() | {name for name in targets if view.built is None or name.startswith(WRAPPER)}:
+    for name in saved.keys() | {name for name in view.changed() if view.built is None or name.startswith(WRAPPER)}:
         check_match(run, name, saved.get(name), targets.get(name))
     restore_pages(run, pagers, _MODEL_PAGES)
     on_change()

@@ -18,10 +18,12 @@ class SavedView:
 
     def __init__(self, module: nn.Module, *, whole: bool = False) -> None:
         self.module, self.pagers = module, pagers_of(module)
-        found = [] if whole else paged_models_in(module)
-        if len(found) > 1:  # a frozen teacher or reference is one of the wrapper's own parts
-            found = [m for m in found if any(t.requires_grad for t in (*m.parameters(), experts_in(m)[0].anchor))]
-        self.built = found[0] if len(found) == 1 else None
+        models = paged_models_in(module)
+        teachers = [model for model in models if len(self.pagers) > 1 and _is_frozen(model)]
+        self.trained_pagers = [pager for pager in self.pagers if all(pager is not m.pager for m in teachers)]
+        found = models if len(models) == 1 else [model for model in models if model not in teachers]
+        self.built = found[0] if len(found) == 1 and not whole else None
+        self.sourced = [] if self.built is None else models  # of these, a run holds only what has changed
 
     def named(self, tensors: Mapping[str, Named]) -> dict[str, Named]:
         """Some of the module's tensors, under the names that a run gives them."""
@@ -33,9 +35,19 @@ class SavedView:
     def tensors(self) -> dict[str, Tensor]:
         return self.named(_tensors_of(self.module))
 
-    def is_pristine(self, name: str, tensor: Tensor) -> bool:
-        """Whether the checkpoint holds its present value."""
-        return self.built is not None and self.built.provenance.pristine.get(name) == version_of(tensor)
+    def changed(self) -> set[str]:
+        """The names of the tensors whose present values no checkpoint holds."""
+        pristine = {
+            tensor
+            for model in self.sourced
+            for name, tensor in _tensors_of(model).items()
+            if model.provenance.pristine.get(name) == version_of(tensor)
+        }
+        return {name for name, tensor in self.tensors().items() if tensor not in pristine}
+
+
+def _is_frozen(model: nn.Module) -> bool:
+    return not any(t.requires_grad for t in (*model.parameters(), *(module.anchor for module in experts_in(model))))
 
 
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:

@@ -1,13 +1,11 @@
 """Finding the forward passes that a loss was computed from, by marks left on autograd's graph."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, is_dataclass
 
 from torch import Tensor
 from torch.autograd.graph import Node
-
-_MARK = "pagemoe"
 
 
 @dataclass(eq=False)
@@ -17,17 +15,17 @@ class ForwardPass:
     counted: bool = False  # by a backward pass
     number: int = field(default_factory=itertools.count().__next__)
 
-    def mark(self, output: object) -> None:
+    def mark(self, trainer: object, *outputs: object) -> None:
         """A mark keeps the penalty's graph alive, so one within that graph would never be freed."""
         within = _nodes_behind(self.penalty)
-        for tensor in _tensors_in(output):
+        for tensor in _tensors_in(outputs):
             if tensor.grad_fn is not None and tensor.grad_fn not in within:
-                tensor.grad_fn.metadata[_MARK] = self  # type: ignore[index]
+                tensor.grad_fn.metadata[id(trainer)] = self  # type: ignore[index]
 
 
-def passes_behind(loss: Tensor) -> list[ForwardPass]:
-    """Those not yet counted, in the order that they ran."""
-    found = {node.metadata.get(_MARK) for node in _nodes_behind(loss)}  # type: ignore[attr-defined]
+def passes_behind(loss: Tensor, trainer: object) -> list[ForwardPass]:
+    """Those of this trainer that are not yet counted, in the order that they ran."""
+    found = {node.metadata.get(id(trainer)) for node in _nodes_behind(loss)}  # type: ignore[attr-defined]
     return sorted((each for each in found if each and not each.counted), key=lambda each: each.number)
 
 
@@ -46,6 +44,6 @@ def _tensors_in(value: object) -> Iterator[Tensor]:
     value = getattr(value, "__dict__", None) if is_dataclass(value) else value
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, dict | tuple | list):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors_in(item)

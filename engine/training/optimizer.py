@@ -107,7 +107,7 @@ class PagedOptimizer(torch.optim.Optimizer):
         self._in_backward, self._reduced = step_in_backward, False
         for number, pager in enumerate(self.pagers):
             self._take_over(pager, number, trunk, step_in_backward)
-        planned = next((pager for pager in self.pagers if pager.cache.planner.trunk.nbytes), None)
+        planned = next((p for p in (*self.view.trained_pagers, *self.pagers) if p.cache.planner.trunk.nbytes), None)
         self.storage = TrunkStorage([parameter for parameter in trunk if self.share.keeps(parameter)], planned)
         self.share.attach(self.storage.gradient)
 

@@ -134,9 +134,8 @@ class RunWriter:
     ) -> dict[str, FileRecord]:
         files = self._write_pages(optimizer.pagers, versions, kept)
         if self._parallel.leads:
-            view = optimizer.view
-            changed = {n: t for n, t in view.tensors().items() if t.requires_grad or not view.is_pristine(n, t)}
-            files |= self._write_tensors("trunk", changed)
+            tensors, changed = optimizer.view.tensors(), optimizer.view.changed()
+            files |= self._write_tensors("trunk", {n: t for n, t in tensors.items() if t.requires_grad or n in changed})
         if state := trunk_state(optimizer):
             files |= self._write_tensors("trunk-state", state)
         sync_folder(self.folder / PAGES_FOLDER)
@@ -220,7 +219,7 @@ def _versions_of(view: SavedView) -> Versions:
     """The pages that this rank must save. With no checkpoint to fall back on, that is all of them."""
     found: Versions = {}
     for number, pager in enumerate(view.pagers):
-        everything = view.built is None or pager is not view.built.pager
+        everything = all(pager is not model.pager for model in view.sourced)
         owned = [key for layer in pager.layers.values() for key in layer.keys(pager.parallel.owned(layer))]
         for kind in _PAGE_KINDS:
             versions, whole = pager.cache.pools[kind].versions, everything and kind == "weights"

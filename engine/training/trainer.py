@@ -1,5 +1,6 @@
 """`Trainer`: accumulation, the router's losses, the schedule and saving, around any module."""
 
+import inspect
 import math
 import os
 from collections.abc import Iterable, Mapping
@@ -68,15 +69,16 @@ class Trainer:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or transforms_active():
             return self.model(*args, **kwargs)
-        config, penalty = self.config, None
-        with Deferred(), recording(self.optimizer.pagers if config.balance_coef or config.z_coef else []) as records:
+        config, arguments, penalty = self.config, _by_name(self.model, args) | kwargs, None
+        pagers = self.optimizer.view.trained_pagers or self.optimizer.pagers
+        with Deferred(), recording(pagers if config.balance_coef or config.z_coef else []) as records:
             output = self.model(*args, **kwargs)
         if records:
-            balance, z = router_losses(records, kwargs.get("attention_mask"), self.parallel)
+            balance, z = router_losses(records, arguments.get("attention_mask"), self.parallel)
             penalty = config.balance_coef * balance + config.z_coef * z
-        self._last_pass = ForwardPass(self._weight_of(kwargs, *args), penalty)
-        self._last_pass.mark(output)
-        if (loss := _loss_in(output)) is not None and loss.grad_fn is not None:
+        self._last_pass, loss = ForwardPass(self._weight_of(arguments), penalty), _loss_in(output)
+        self._last_pass.mark(self, loss, output, getattr(output, "__dict__", None))
+        if loss is not None and loss.grad_fn is not None:
             loss.register_hook(self._refuse_direct_backward)
         return output
 
@@ -99,7 +101,7 @@ class Trainer:
             raise PagemoeError("call distribute before making the optimiser or the Trainer")
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise PagemoeError("backward needs a scalar loss; a language model gives one when it is given labels")
-        passes, pending = passes_behind(loss) or [self._last_pass], self._pending
+        passes, pending = passes_behind(loss, self) or [self._last_pass], self._pending
         self._last_pass = ForwardPass()
         weights = self.parallel.total([each.weight for each in passes])
         own, weight = sum(each.weight for each in passes), sum(weights)
@@ -191,13 +193,9 @@ class Trainer:
         def work(batch: Mapping[str, Any]) -> None:
             self._backward(_loss_in(self(**batch)))  # type: ignore[arg-type]
 
-        model = self.model  # a wrapper may keep state on itself around its call of the model, so it is not interleaved
-        if (
-            len(batches) > 1
-            and isinstance(model, PagedModel)
-            and model.training
-            and may_interleave(model, self.parallel)
-        ):
+        # A wrapper may keep state on itself around its call of the model, so it is not interleaved.
+        model, several = self.model, len(batches) > 1
+        if several and isinstance(model, PagedModel) and model.training and may_interleave(model, self.parallel):
             model.pager.cache.planner.begin_training(tokens=max(map(tokens_in, batches)), micro_batches=len(batches))
             run_interleaved(model.pager, [partial(work, batch) for batch in batches])
         else:
@@ -228,16 +226,16 @@ class Trainer:
         experts["lr"] = learning_rate(self.config, self.steps)
         trunk["lr"] = experts["lr"] * self.config.trunk_lr_factor
 
-    def _weight_of(self, arguments: Mapping[str, Any], *positional: Any) -> int:
-        labels, ids = arguments.get("labels"), arguments.get("input_ids")
-        per_token = isinstance(labels, Tensor) and isinstance(ids, Tensor) and labels.shape == ids.shape
-        speaker = self.optimizer.view.built if per_token and self.optimizer.view.built is not None else self.model
+    def _weight_of(self, arguments: Mapping[str, Any]) -> int:
+        tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+        labels, built = tensors.pop("labels", None), self.optimizer.view.built
+        per_token = labels is not None and labels.dim() == 2 and labels.shape in [t.shape[:2] for t in tensors.values()]
+        speaker = built if per_token and built is not None else self.model
         if "shift_labels" in arguments or getattr(speaker, "generation_config", None) is not None:
             labels = targets_of(dict(arguments))
         if isinstance(labels, Tensor) and not labels.is_floating_point():
             return int((labels != IGNORED).sum())
-        tensors = [value for value in (*positional, *arguments.values()) if isinstance(value, Tensor)]
-        return int(not tensors or any(tensor.numel() for tensor in tensors))
+        return int(not tensors or any(tensor.numel() for tensor in tensors.values()))
 
     def _check_between_steps(self, action: str) -> None:
         if self._pending.weights:
@@ -246,6 +244,13 @@ class Trainer:
     def _refuse_direct_backward(self, _: Tensor) -> None:
         if not self._in_backward and accumulating():  # `torch.autograd.grad` is welcome
             raise RuntimeError("call trainer.backward(loss), not loss.backward(): the trainer weights micro-batches")
+
+
+def _by_name(model: nn.Module, args: tuple[Any, ...]) -> dict[str, Any]:
+    """Positional arguments under their names in `forward`, or their numbers where it takes `*args`."""
+    parameters = inspect.signature(model.forward).parameters.values() if args else ()
+    names = [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
+    return {names[place] if place < len(names) else str(place): value for place, value in enumerate(args)}
 
 
 def _loss_in(output: Any) -> Tensor | None:

@@ -21,6 +21,7 @@ class TrunkStorage:
         self._spilled = set[Tensor]() if pager is None else pager.cache.gradients.spilled
         self._hooks = []
         if pager is not None:
+            self._spilled.clear()  # those were in an earlier optimiser's file
             self._spill_file = SpillFile(pager.cache.workdir, pager.cache.trunk_counters)
             spill = weakref.WeakMethod(self._spill_gradient)
             self._hooks = [p.register_post_accumulate_grad_hook(lambda p: (spill() or _ignore)(p)) for p in parameters]
@@ -43,7 +44,6 @@ class TrunkStorage:
         return self._spill_file.put(name, state) if self._spills_state and isinstance(state, Tensor) else state
 
     def close(self) -> None:
-        self._spilled.clear()
         for hook in self._hooks:
             hook.remove()
 

@@ -1,8 +1,13 @@
 """Training from Python where the paged model is not the outermost module, or the loss is not the model's own."""
 
+import copy
+import gc
 import json
 import shutil
+import warnings
+from collections import UserDict
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -73,6 +78,9 @@ def replace_each(change):
         (lambda moe: nn.utils.clip_grad_value_(moe.parameters(), 1e-3), False),
         (lambda moe: [p.grad.add_(0.1 * p.detach()) for p in moe.parameters()], False),
         (replace_each(torch.clone), False),
+        (replace_each(copy.deepcopy), False),
+        (replace_each(lambda grad: torch.full(grad.shape, 0.1) + grad), False),
+        (replace_each(lambda grad: torch.clamp(input=grad, min=-1)), False),
         (lambda moe: moe.double().float(), False),
     ],
 )
@@ -113,6 +121,30 @@ def test_zero_grad_on_a_wrapper_clears_trunk_gradients_that_are_on_disk(tiny):
     assert norms == [norms[0]] * 3
 
 
+def test_a_new_optimiser_forgets_the_gradients_that_a_deleted_one_had_on_disk(tiny):
+    model = build(tiny)
+    optimizer, loss = pagemoe.PagedAdamW(model, lr=0.1), model(**token_batch()).loss
+    model.pager.cache.planner.plan.spill_trunk_gradients = True
+    loss.backward()
+    del optimizer
+    gc.collect()
+    before = model.lm_head.weight.clone()
+    pagemoe.PagedAdamW(model, lr=0.1).step()
+    assert torch.equal(model.lm_head.weight, before)
+
+
+def test_a_wrappers_parameters_and_gradients_can_be_reduced_and_saved(tiny, tmp_path):
+    wrapper = Wrapper(build(tiny))
+    wrapper(**token_batch()).loss.backward()
+    for measure in (
+        lambda module: sum(p.square().mean() for p in module.parameters()),
+        lambda module: nn.utils.get_total_norm([p.grad for p in module.parameters()], torch.inf),
+    ):
+        assert measure(wrapper) == measure(wrapper.inner)
+    torch.save(gradients := [p.grad for p in wrapper.parameters()], tmp_path / "gradients.pt")
+    assert all(map(torch.equal, torch.load(tmp_path / "gradients.pt"), gradients))
+
+
 def test_a_built_model_lists_only_the_stock_models_parameters(tiny):
     model = build(tiny)
     assert {name for name, _ in model.named_parameters()} <= model.state_dict().keys()
@@ -144,6 +176,70 @@ def test_a_loss_is_weighted_by_its_own_pass_and_not_by_the_latest(tiny):
     for loss in [2 * trainers[1](**batch).loss for batch in batches]:
         trainers[1].backward(loss)
     assert_same_bits(*(paged_gradients(trainer.model) for trainer in trainers))
+
+
+class Forwarding(Wrapper):
+    def forward(self, *args, **kwargs):
+        return self.inner(*args, **kwargs)
+
+
+class Positional(Wrapper):
+    def forward(self, tokens, attention_mask, labels, *, box):
+        return box(self.inner(tokens, attention_mask, labels=labels).loss)
+
+
+class Distilling(Wrapper):
+    def __init__(self, model, teacher):
+        nn.Module.__init__(self)
+        self.teacher, self.inner = teacher, model
+
+    def forward(self, **batch):
+        with torch.no_grad():
+            self.teacher(batch["input_ids"])
+        return self.inner(**batch)
+
+
+def accumulated(module, loss_of):
+    """The gradients of two unequal, padded micro-batches, whose forward passes both come first."""
+    trainer = pagemoe.Trainer(module, pagemoe.TrainConfig(grad_accum=2, balance_coef=0.5))
+    batches = [token_batch(0, 2, 9)["input_ids"], token_batch(1, 1, 3)["input_ids"]]
+    for loss in [loss_of(trainer, ids, (torch.arange(ids.shape[1]) < 6).long().expand_as(ids)) for ids in batches]:
+        trainer.backward(loss)
+    return paged_gradients(getattr(module, "inner", module))
+
+
+def by_keyword(trainer, ids, mask):
+    return trainer(input_ids=ids, attention_mask=mask, labels=ids).loss
+
+
+@pytest.mark.parametrize(
+    ("around", "loss_of"),
+    [
+        (lambda model: model, lambda call, ids, mask: call(ids, mask, labels=ids).loss),
+        (Forwarding, lambda call, ids, mask: call(ids, attention_mask=mask, labels=ids).loss),
+        (Positional, lambda call, ids, mask: call(ids, mask, ids, box=lambda loss: (loss, None))[0]),
+        (Positional, lambda call, ids, mask: call(ids, mask, ids, box=lambda loss: SimpleNamespace(own=loss)).own),
+        (Positional, lambda call, ids, mask: call(ids, mask, ids, box=lambda loss: UserDict(loss=loss))["loss"]),
+    ],
+)
+def test_how_arguments_and_outputs_are_passed_changes_no_gradient(tiny, around, loss_of):
+    assert_same_bits(accumulated(around(build(tiny)), loss_of), accumulated(build(tiny), by_keyword))
+
+
+def test_a_frozen_teacher_adds_no_router_losses(tiny, tiny_bf16):
+    distilling = Distilling(build(tiny), build(tiny_bf16, trainable=None))
+    assert_same_bits(accumulated(distilling, by_keyword), accumulated(build(tiny), by_keyword))
+
+
+def test_a_trainer_does_not_count_another_trainers_passes():
+    found = []
+    for through_a_trainer in (False, True):
+        (generator, x), (critic, _) = mixture(), mixture()
+        critic.register_forward_hook(lambda _, __, output: {"score": output})
+        trainer, other = (pagemoe.Trainer(moe, pagemoe.TrainConfig(balance_coef=0.5)) for moe in (generator, critic))
+        trainer.backward((other if through_a_trainer else critic)(trainer(x))["score"].square().mean())
+        found.append(paged_gradients(generator))
+    assert_same_bits(*found)
 
 
 def trained(module, steps, first=0, run=None):
@@ -182,6 +278,21 @@ def test_a_wrappers_own_weights_are_resumed_and_the_run_is_still_a_source(tiny, 
     assert_same_bits(snapshot(resumed.inner), snapshot(first.model.inner))
     trained(resumed, 2, 2, tmp_path / "run")
     assert_same_bits(snapshot(resumed), snapshot(unbroken))
+
+
+def test_of_a_frozen_teacher_only_changes_are_saved(tiny, tiny_bf16, tmp_path):
+    def distilling():
+        return Distilling(build(tiny, trainable="lora"), build(tiny_bf16, trainable=None))
+
+    first, resumed = trained(distilling(), 1), distilling()
+    assert first.save(tmp_path / "run") == trained(build(tiny, trainable="lora"), 1).save(tmp_path / "alone")
+    with warnings.catch_warnings(action="error"):
+        assert_same_bits(snapshot(build(tmp_path / "run", trainable="lora")), snapshot(first.model.inner))
+    first.model.teacher.model.norm.weight.mul_(2)
+    first.save(tmp_path / "run")
+    first.close()
+    trained(resumed, 0, run=tmp_path / "run")
+    assert_same_bits(snapshot(resumed), snapshot(first.model))
 
 
 def test_a_run_that_holds_a_whole_wrapper_resumes(tmp_path):
