@@ -22,7 +22,7 @@ class ExpertParallelLayer:
 
     def __init__(self, local: ExpertLayer, ranks: "Ranks") -> None:
         self.local, self.ranks, self.lanes, self.lane_counts = local, ranks, ranks.lanes, LaneCounts()
-        self.replicas, self.holders = ranks.groups_for(local.count)  # of the same experts, and of the others
+        self.holders = ranks.groups_for(local.count)[1]  # the ranks that divide this layer's experts
         self._alone = self.holders.size == self.lanes.size == 1
 
     def forward(self, step: StepContext, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:

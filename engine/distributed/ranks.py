@@ -56,11 +56,7 @@ class Ranks(ParallelContext):
 
     def __init__(self, settings: Parallelism, device: torch.device) -> None:
         self.rank, self.size, self.device = dist.get_rank(), dist.get_world_size(), device
-        self.expert_parallel, self._zero_stage, self._timeout = (
-            settings.expert_parallel,
-            settings.zero_stage,
-            settings.timeout,
-        )
+        self.expert_parallel, self._settings = settings.expert_parallel, settings
         self._meshes: dict[int, tuple[Group, Group]] = {}
         self.world = self._mesh(1)[0]
         self.agree({name: getattr(settings, name) for name in vars(settings) if name != "timeout"})
@@ -129,7 +125,7 @@ class Ranks(ParallelContext):
         self.agree({"trainable parameters": [[list(p.shape), str(p.dtype)] for p in parameters]})
         if self.trunk is not None:
             self.trunk.close()
-        self.trunk = SharedTrunk(parameters, self.world, self._zero_stage)
+        self.trunk = SharedTrunk(parameters, self.world, self._settings.zero_stage)
         return self.trunk
 
     def reduce_experts(self, pager: ExpertPager) -> None:
@@ -212,7 +208,7 @@ class Ranks(ParallelContext):
                 mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=names, backend_override=backends)
             column, row = (Group(mesh.get_group(name), self.device) for name in names)
             for group in (column, row):
-                group.group.set_timeout(timedelta(seconds=self._timeout))
+                group.group.set_timeout(timedelta(seconds=self._settings.timeout))
             self._meshes[width] = column, row
         return self._meshes[width]
 

@@ -28,8 +28,8 @@ class OptimizerGuard:
 
     def install(self) -> None:
         if not self._removers:
-            before = register_optimizer_step_pre_hook(_weak_hook(self._before_step))
-            after = register_optimizer_step_post_hook(_weak_hook(self._after_step))
+            before = register_optimizer_step_pre_hook(weak_hook(self._before_step))
+            after = register_optimizer_step_post_hook(weak_hook(self._after_step))
             self._removers = [weakref.finalize(self, handle.remove) for handle in (before, after)]
 
     def guard_trunk(self) -> None:
@@ -41,7 +41,7 @@ class OptimizerGuard:
         """A backward pass may stop after it has reached some of these, and before it has reached an expert."""
         for handle in self._watches:
             handle.remove()
-        self._watches = [parameter.register_hook(_weak_hook(self._before_gradient)) for parameter in trunk]
+        self._watches = [parameter.register_hook(weak_hook(self._before_gradient)) for parameter in trunk]
 
     def check_whole(self) -> None:
         if self._gradients.are_partial():
@@ -90,11 +90,12 @@ class OptimizerGuard:
             )
 
 
-def _weak_hook(method: Callable[[Any], None]) -> Callable[..., None]:
+def weak_hook(method: Callable[[Any], None]) -> Callable[..., None]:
+    """A hook that passes on its first argument, and does not keep the method's object alive."""
     reference = weakref.WeakMethod(method)
 
-    def hook(subject: Any, *_: Any) -> None:
+    def hook(first: object, *_: object) -> None:
         if alive := reference():
-            alive(subject)
+            alive(first)
 
     return hook

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pagemoe.experts.pager import ExpertPager
 
 PADDED = -2  # an expert index that marks padding. Only an expert-parallel layer tells it from a dropped assignment
-PARALLEL_ATTRIBUTE = "_pagemoe_team"
+PARALLEL_ATTRIBUTE = "_pagemoe_parallel"
 Result = TypeVar("Result")
 
 

@@ -29,21 +29,12 @@ def restore_source(run: Run, model: PagedModel) -> None:
     if other_experts or len(saved) < len(run.files("trunk")[0][1]):
         message = f"{run.folder} also holds weights of a module around this model; Trainer.load restores those"
         warnings.warn(message, stacklevel=4)
-    _restore(run, SavedView(model), saved, pagers, lambda: None)
+    restore_module(run, SavedView(model), saved, pagers, lambda: None)
 
 
 def restore_experts(run: Run, pager: ExpertPager) -> None:
     """The experts alone, for a process that has no trunk."""
     restore_pages(run, _as_built(run, pager), _MODEL_PAGES)
-
-
-def restore_module(run: Run, view: SavedView, on_change: Callable[[], None]) -> None:
-    """Refuses a run that does not match before it calls `on_change`. Damage shows only afterwards."""
-    if (view.built is None) != (run.manifest.source is None):
-        raise PagemoeError(f"{run.folder} was saved from another kind of model")
-    if len(run.manifest.training["pagers"]) != len(view.pagers):
-        raise PagemoeError(f"{run.folder} was saved from a model with other experts")
-    _restore(run, view, run.files("trunk")[0][1], dict(enumerate(view.pagers)), on_change)
 
 
 def restore_pages(run: Run, pagers: Pagers, kinds: tuple[str, ...]) -> None:
@@ -66,9 +57,10 @@ def _as_built(run: Run, pager: ExpertPager) -> Pagers:
     return {run.manifest.training.get("built_pager", 0): pager}
 
 
-def _restore(
+def restore_module(
     run: Run, view: SavedView, saved: Mapping[str, StoredTensor], pagers: Pagers, on_change: Callable[[], None]
 ) -> None:
+    """Refuses a run that does not match before it calls `on_change`. Damage shows only afterwards."""
     if view.built is not None and (source := run.manifest.source) is not None:
         origin = view.built.provenance
         origin.identity = check_identity(origin.checkpoint, source.files, origin.identity or source.files)

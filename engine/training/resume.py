@@ -23,7 +23,11 @@ def view_for(run: Run, optimizer: PagedOptimizer) -> SavedView:
         raise PagemoeError(f"{run.folder} was trained with {trained_with}, not {optimizer.rule.describe()}")
     # A run with no source may hold a wrapper with all of the built model inside it.
     view = SavedView(module, whole=run.manifest.source is None and optimizer.view.built is not module)
-    if view.built is None or run.manifest.source is None:
+    if (view.built is None) != (run.manifest.source is None):
+        raise PagemoeError(f"{run.folder} was saved from another kind of model")
+    if len(run.manifest.training["pagers"]) != len(view.pagers):
+        raise PagemoeError(f"{run.folder} was saved from a model with other experts")
+    if view.built is None:
         return view
     lora, saved = view.built.provenance.lora, run.files("trunk")[0][1]
     if (run.manifest.lora and run.manifest.lora.scale) != (lora and lora.scale):
@@ -35,9 +39,10 @@ def view_for(run: Run, optimizer: PagedOptimizer) -> SavedView:
 
 
 def resume(run: Run, view: SavedView, optimizer: PagedOptimizer) -> None:
-    restore_module(run, view, partial(setattr, optimizer, "diverged", True))
-    optimizer.view, training = view, run.manifest.training
-    restore_pages(run, dict(enumerate(optimizer.pagers)), ("state",))
+    pagers, training = dict(enumerate(view.pagers)), run.manifest.training
+    restore_module(run, view, run.files("trunk")[0][1], pagers, partial(setattr, optimizer, "diverged", True))
+    optimizer.view = view
+    restore_pages(run, pagers, ("state",))
     for pager, steps, saved_pager in zip(optimizer.pagers, optimizer.expert_steps, training["pagers"], strict=True):
         steps.clear()
         for index, values in saved_pager.items():

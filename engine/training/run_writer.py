@@ -23,7 +23,7 @@ from pagemoe.checkpoint.manifest import (
 from pagemoe.checkpoint.run import Run
 from pagemoe.experts.module import experts_in
 from pagemoe.experts.pager import ExpertPager
-from pagemoe.experts.parallel import ALONE, ParallelContext
+from pagemoe.experts.parallel import ParallelContext
 from pagemoe.memory.plan import WINDOW
 from pagemoe.models.paged import PagedModel
 from pagemoe.models.restore import follow_save
@@ -66,7 +66,7 @@ def lock_run(folder: Path) -> filelock.BaseFileLock:
 class RunWriter:
     """Every rank has one, and writes the files of what it owns. Rank 0 holds the lock and commits."""
 
-    def __init__(self, folder: Path, parallel: ParallelContext = ALONE) -> None:
+    def __init__(self, folder: Path, parallel: ParallelContext) -> None:
         self.folder, self._parallel = folder, parallel
         self._lock: filelock.BaseFileLock | None = None
         try:

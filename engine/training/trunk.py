@@ -1,10 +1,9 @@
 """The trunk's gradients and optimiser state, which move to disk when the plan has no room for them."""
 
-import weakref
-
 import torch
 from torch import Tensor
 
+from pagemoe.experts.guard import weak_hook
 from pagemoe.experts.pager import ExpertPager
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.header import Spec
@@ -23,8 +22,7 @@ class TrunkStorage:
         if pager is not None:
             self._spilled.clear()  # those were in an earlier optimiser's file
             self._spill_file = SpillFile(pager.cache.workdir, pager.cache.trunk_counters)
-            spill = weakref.WeakMethod(self._spill_gradient)
-            self._hooks = [p.register_post_accumulate_grad_hook(lambda p: (spill() or _ignore)(p)) for p in parameters]
+            self._hooks = [p.register_post_accumulate_grad_hook(weak_hook(self._spill_gradient)) for p in parameters]
 
     def gradient(self, parameter: Tensor) -> Rows | None:
         if self._spilled and self._pager is not None:
@@ -66,7 +64,3 @@ class TrunkStorage:
                 place[index] = place[index].to(gradient.device) + gradient[index] if adding else gradient[index]
         self._spilled.add(parameter)
         parameter.grad = None
-
-
-def _ignore(parameter: Tensor) -> None:
-    """The hook of an optimiser that no longer exists."""
