@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pagemoe.checkpoint.source import load_tokenizer
     from pagemoe.distributed.start import distribute
     from pagemoe.experts.moe import PagedMoE
     from pagemoe.experts.standalone import PagedExperts
@@ -29,6 +30,7 @@ __all__ = [
     "build_paged",
     "create",
     "distribute",
+    "load_tokenizer",
 ]
 
 # Importing torch and transformers takes seconds, which `pagemoe --help` should not pay.
@@ -45,6 +47,7 @@ _HOMES = {
     "build_paged": "loader.build",
     "create": "models.creation",
     "distribute": "distributed.start",
+    "load_tokenizer": "checkpoint.source",
 }
 
 

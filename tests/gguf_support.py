@@ -5,6 +5,7 @@ each weight's number is sent through the same conversion.
 """
 
 import copy
+import ctypes
 import re
 from pathlib import Path
 
@@ -217,6 +218,7 @@ def metadata_of(config):
             f"attention.{kind}_length{swa}": n for kind in ("key", "value") for swa, n in (("", 64), ("_swa", 32))
         }
         found |= {"rope.freq_base_swa": 1e4, "embedding_length_per_layer_input": 0}
+        found |= {"rope.dimension_count": 64, "rope.dimension_count_swa": 32}
     return {f"{architecture}.{key}": value for key, value in found.items() if value is not None}
 
 
@@ -292,3 +294,37 @@ def write_gguf(path, family="qwen3_moe", types=mixed_types, *, edit=None, change
     if edit:
         edit(metadata, tensors)
     return write(path, metadata.pop("general.architecture", FAMILIES[family][0]), metadata, tensors, **options), model
+
+
+def fuse_tensors(_, tensors):
+    """An `edit` that does to the second layer what the converter's --fuse options do."""
+    for fused, parts in {"attn_qkv": "attn_q attn_k attn_v", "ffn_gate_up_exps": "ffn_gate_exps ffn_up_exps"}.items():
+        arrays, kinds = zip(*(tensors.pop(f"blk.1.{part}.weight") for part in parts.split()), strict=True)
+        tensors[f"blk.1.{fused}.weight"] = np.concatenate(arrays, -2), kinds[0]
+
+
+def llama_logits(path, ids, adapter=None):
+    """With llama.cpp's cache in fp32, so that an F32 file is not rounded anywhere."""
+    import llama_cpp as cpp
+
+    cpp.llama_backend_init()
+    model, settings = (
+        cpp.llama_model_load_from_file(bytes(path), cpp.llama_model_default_params()),
+        cpp.llama_context_default_params(),
+    )
+    assert model
+    settings.n_ctx = settings.n_batch = 64
+    settings.n_threads = settings.n_threads_batch = 1
+    settings.type_k = settings.type_v = cpp.GGML_TYPE_F32
+    settings.flash_attn_type = cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    context, batch = cpp.llama_init_from_model(model, settings), cpp.llama_batch_init(len(ids), 0, 1)
+    if adapter:
+        adapters = (cpp.llama_adapter_lora_p_ctypes * 1)(cpp.llama_adapter_lora_init(model, bytes(adapter)))
+        assert adapters[0] and cpp.llama_set_adapters_lora(context, adapters, 1, (ctypes.c_float * 1)(1)) == 0
+    batch.n_tokens = len(ids)
+    for n, token in enumerate(ids):
+        batch.token[n], batch.pos[n], batch.n_seq_id[n], batch.seq_id[n][0], batch.logits[n] = token, n, 1, 0, True
+    assert cpp.llama_decode(context, batch) == 0
+    logits = torch.tensor(np.ctypeslib.as_array(cpp.llama_get_logits(context), (len(ids), VOCABULARY)))
+    cpp.llama_batch_free(batch), cpp.llama_free(context), cpp.llama_model_free(model)
+    return logits

@@ -135,7 +135,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
         if (commit := hub.branches.get((repository, revision or "main"))) is None:
             return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
-        files = {path.name: path for path in hub.commits[commit].iterdir()}
+        folder = hub.commits[commit]
+        files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
         if route == "tree":
             entries = [{"type": "file", "path": n, "size": p.stat().st_size, "oid": _tag(p)} for n, p in files.items()]
             return self.reply(200, json.dumps(entries).encode())

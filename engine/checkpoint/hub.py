@@ -2,9 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,25 +16,30 @@ from pagemoe.checkpoint.folder import (
     listed_shards,
     read_config,
 )
+from pagemoe.checkpoint.gguf import hub as gguf_hub
 from pagemoe.checkpoint.gguf.container import first_part
 from pagemoe.checkpoint.gguf.header import is_gguf
-from pagemoe.checkpoint.hub_file import HubFile
+from pagemoe.checkpoint.hub_file import HubFile, hub_errors
+from pagemoe.checkpoint.manifest import is_run
 from pagemoe.checkpoint.stored import check_stored
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.reader import TensorFile
 
 _HEADERS_AT_ONCE = 8
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:\w[\w./-]*)?")  # a GGUF's quantisation follows the colon
 
 
 def is_hub_id(source: str | os.PathLike[str]) -> bool:
     path = Path(source).expanduser()
-    if path.exists() or not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+    if path.exists() or not isinstance(source, str) or not _HUB_ID.fullmatch(source):
         return False
     return not (path.parent.is_dir() and path.parent.name == "weights")
 
 
 def find_folder(source: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True) -> Path:
     """A local folder, or the download of a hub id. Without `weights`, only its small files are sure to be there."""
+    if is_hub_id(source) and ":" in str(source):
+        return gguf_hub.download(str(source), revision)
     if is_hub_id(source):
         return _download(str(source), revision, weights=weights)
     path = Path(source).expanduser()
@@ -47,12 +50,19 @@ def find_folder(source: str | os.PathLike[str], revision: str | None = None, *, 
     if revision is not None:
         raise PagemoeError(f"a revision picks a version on the hub, but {path} is on this machine; leave it out")
     if path.is_dir():
+        _refuse_folder_of_ggufs(path)
         return path.absolute()
     if path.is_file() and is_gguf(path):
         return first_part(path.absolute())
     raise PagemoeError(
         f"{path} is a file, but not a GGUF; give the folder that holds config.json and the safetensors files"
     )
+
+
+def _refuse_folder_of_ggufs(folder: Path) -> None:
+    names = [path.name for path in folder.iterdir()]
+    if not is_run(folder) and (first := gguf_hub.only_ggufs(names)):
+        raise PagemoeError(f"{folder} holds GGUF files; give the one to use, such as {folder / first}")
 
 
 def open_headers(repository: str, folder: Path) -> Checkpoint:
@@ -65,31 +75,6 @@ def open_headers(repository: str, folder: Path) -> Checkpoint:
     names = listed_shards(folder)
     with hub_errors(repository), ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
         return Checkpoint(folder, dict(zip(names, pool.map(open_shard, names), strict=True)))
-
-
-@contextmanager
-def hub_errors(repository: str) -> Iterator[None]:
-    """The hub's client raises its HTTP library's errors as well as its own."""
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except PagemoeError:
-        raise
-    except Exception as error:
-        cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        if isinstance(cause, errors.GatedRepoError):
-            reason = "it is gated; accept its terms on its page, then log in with `hf auth login` or set HF_TOKEN"
-        elif isinstance(cause, errors.RevisionNotFoundError):
-            reason = "it has no such revision"
-        elif isinstance(cause, errors.RepositoryNotFoundError) or status in (401, 403):
-            reason = "check the name, and if it is private, log in with `hf auth login` or set HF_TOKEN"
-        else:
-            reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-        raise PagemoeError(
-            f"{repository} is not a local folder, and cannot be fetched from the hub: {reason}"
-        ) from error
 
 
 def _download(repository: str, revision: str | None, *, weights: bool) -> Path:
@@ -108,6 +93,8 @@ def _download(repository: str, revision: str | None, *, weights: bool) -> Path:
         pass
     with hub_errors(repository):
         folder = fetch(small, revision)
+        if not any((folder / name).exists() for name in DESCRIPTIONS):
+            gguf_hub.ask_for_quantisation(repository, revision)
         if weights and (missing := _missing_weights(folder)):
             if missing != [ADAPTER_WEIGHTS]:
                 check_stored(open_headers(repository, folder))

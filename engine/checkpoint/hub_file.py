@@ -1,5 +1,7 @@
-"""A file on the hub, of which only the start is read."""
+"""A file on the hub, of which only the start is read, and what the hub's errors mean."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pagemoe.pager.buffers import Bytes
@@ -44,3 +46,28 @@ class HubFile(DataFile):
                 if len(data) >= skip + size:
                     break
             return bytes(data[skip : skip + size])
+
+
+@contextmanager
+def hub_errors(repository: str) -> Iterator[None]:
+    """The hub's client raises its HTTP library's errors as well as its own."""
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except PagemoeError:
+        raise
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if isinstance(cause, errors.GatedRepoError):
+            reason = "it is gated; accept its terms on its page, then log in with `hf auth login` or set HF_TOKEN"
+        elif isinstance(cause, errors.RevisionNotFoundError):
+            reason = "it has no such revision"
+        elif isinstance(cause, errors.RepositoryNotFoundError) or status in (401, 403):
+            reason = "check the name, and if it is private, log in with `hf auth login` or set HF_TOKEN"
+        else:
+            reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        raise PagemoeError(
+            f"{repository} is not a local folder, and cannot be fetched from the hub: {reason}"
+        ) from error

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pagemoe.checkpoint import folder as folders
 from pagemoe.checkpoint.folder import Checkpoint
 from pagemoe.checkpoint.gguf.checkpoint import GgufCheckpoint
 from pagemoe.checkpoint.hub import find_folder
@@ -41,13 +42,20 @@ def open_source(source: str | os.PathLike[str], revision: str | None = None) -> 
     return Source(checkpoint, record.hub_id, run, check_identity(checkpoint, record.files, record.files))
 
 
+def load_tokenizer(source: str | os.PathLike[str]) -> Any:
+    """The transformers tokenizer of whatever `build_paged` takes, which for a GGUF is made from its metadata."""
+    return folders.load_tokenizer(open_source(source).checkpoint.folder)
+
+
 def find_original(run: Path, record: SourceRecord) -> Path:
     """Where the source was; else where it is if it moved together with the run; else the hub."""
     for folder in (Path(record.path), run / record.relative_path):
         if folder.is_file() or (folder / "config.json").exists():
             return resolved(folder)
     if record.hub_id is not None:
-        return find_folder(record.hub_id, revision=Path(record.path).name)
+        places = (Path(record.path), *Path(record.path).parents)  # a GGUF lies inside its commit's folder
+        commit = next((place for place in places if place.parent.name == "snapshots"), places[0]).name
+        return find_folder(record.hub_id, revision=commit)
     raise PagemoeError(
         f"the run's source is no longer at {record.path}; point to it with `pagemoe verify {run} --source NEW_FOLDER`"
     )

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -62,6 +63,24 @@ def new_folder(folder: Path) -> Iterator[Path]:
         sync_folder(folder if existed else folder.parent)
     finally:
         shutil.rmtree(outer, ignore_errors=True)
+
+
+def check_unused_file(path: Path) -> None:
+    if path.exists():
+        raise PagemoeError(f"{path} already exists; choose another name or remove it")
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """A file to write, which appears at `path` only once the block has ended well."""
+    check_unused_file(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.partial-", dir=path.parent) as outer:
+        yield (draft := Path(outer, path.name))
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.rename(path)
+    sync_folder(path.parent)
 
 
 def _move_contents(draft: Path, folder: Path) -> None:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -23,12 +22,14 @@ from pagemoe.kernels.precision import at_least_fp32
 from pagemoe.models.lora import LoraLinear, is_adapter
 from pagemoe.models.paged import PagedModel
 from pagemoe.models.quantised_trunk import QuantisedWeight, with_blanks
+from pagemoe.options import LoraConfig
 from pagemoe.pager.buffers import aligned_bytes
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.files import write_durably
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout, Tensors
 from pagemoe.pager.origins import Origin
+from pagemoe.pager.reader import StoredTensor
 from pagemoe.pager.writer import TensorWriter
 from pagemoe.torch_internals import version_of
 from pagemoe.units import parse_size
@@ -73,8 +74,13 @@ def export_model(
                     weights = _read_page(dense[layer.index].origin(original.tensors, expert), layer.page, model.device)
                     yield local.maths.with_format(None).merged(page | weights, dtype)
 
+    stored = original.tensors if original else {}
+    originals = {place.name: stored[key] for key, place in internals.places_of(skeleton, stored).items()}
+
+    def final(name: str, tensor: Tensor) -> Tensor:
+        return merged_trunk_tensor(model, name, tensor, originals.get(name))
+
     with new_folder(folder) as draft, model.pager.cache.in_use(), torch.no_grad():
-        final = partial(merged_trunk_tensor, model)
         write_weights(
             draft, skeleton, trunk, experts, template=template, final=final, shard_bytes=shard_bytes, progress=progress
         )
@@ -96,7 +102,8 @@ def original_of(checkpoint: Checkpoint) -> Checkpoint | None:
 
 
 def _base_weights(model: PagedModel) -> BaseWeights | None:
-    if not any(layer.maths.quantised for layer in model.pager.layers.values()):
+    quantised_trunk = any(isinstance(module, QuantisedWeight) for module in model.modules())
+    if not (quantised_trunk or any(layer.maths.quantised for layer in model.pager.layers.values())):
         return None
     checkpoint = model.provenance.checkpoint
     if checkpoint.store is None or checkpoint.store.source is None:
@@ -125,12 +132,17 @@ def write_small_files(model: PagedModel, folder: Path, source: Checkpoint, templ
         write_durably(folder / name, content)
 
 
-def merged_trunk_tensor(model: PagedModel, name: str, tensor: Tensor) -> Tensor:
+def merged_trunk_tensor(model: PagedModel, name: str, tensor: Tensor, original: StoredTensor | None = None) -> Tensor:
+    """`original` is what a quantised weight was made from."""
     module = model.get_submodule(name.rpartition(".")[0])
     if not name.endswith(".weight") or not isinstance(module, LoraLinear | QuantisedWeight):
         return tensor
-    weight = module.matrix.dense(at_least_fp32(tensor.dtype)) if isinstance(module, QuantisedWeight) else tensor
-    return (weight + module.update() if isinstance(module, LoraLinear) else weight).to(tensor.dtype)
+    weight, is_adapted = tensor, isinstance(module, LoraLinear)
+    if isinstance(module, QuantisedWeight) and original is not None and original.shape == tensor.shape:
+        weight = original[...].to(model.device)
+    elif isinstance(module, QuantisedWeight):
+        weight = module.matrix.dense(at_least_fp32(tensor.dtype) if is_adapted else tensor.dtype)
+    return (weight + module.update() if is_adapted else weight).to(tensor.dtype)
 
 
 def base_trunk(model: PagedModel) -> dict[str, Tensor]:
@@ -146,13 +158,18 @@ def base_trunk(model: PagedModel) -> dict[str, Tensor]:
             module.pages_in_state_dict = True
 
 
-def export_adapter(model: PagedModel, folder: Path) -> None:
+def check_only_adapted(model: PagedModel) -> LoraConfig:
     lora = model.provenance.lora
     if lora is None:
         raise PagemoeError("this model has no adapters; train with --trainable lora, or export it whole")
     changed = [n for n, p in model.named_parameters() if model.provenance.pristine.get(n) not in (None, version_of(p))]
     if changed or model.pager.cache.weights.versions:
         raise PagemoeError("this run changed base weights too, which an adapter cannot hold; export it whole")
+    return lora
+
+
+def export_adapter(model: PagedModel, folder: Path) -> None:
+    lora = check_only_adapted(model)
     names = PublishedNames(model, model.provenance.checkpoint.config)
     linears = {name: module for name, module in model.named_modules() if isinstance(module, LoraLinear)}
     stacks = {name: module for name, module in model.named_modules() if isinstance(module, ExpertsModule)}

@@ -155,3 +155,9 @@ def test_an_int8_trunk_scores_text_and_trains_only_adapters(models, tmp_path):
     assert "--trainable lora" in cli(*train_words(store, data, tmp_path / "run", "--trainable", "all")).refusal
     assert list(tmp_path.iterdir()) == [data]
     assert cli(*train_words(store, data, tmp_path / "run", "--trainable", "lora"), "--json").json["loss"] > 0
+    assert cli("export", tmp_path / "run", "--out", tmp_path / "out", "--json").json["base_weights"] == "original"
+    merged, dense = (load_stock(folder).state_dict() for folder in (tmp_path / "out", models("dense")))
+    change = merged[key := "model.layers.0.self_attn.q_proj.weight"] - dense[key]
+    update = pagemoe.build_paged(tmp_path / "run", "cpu").get_submodule(key.removesuffix(".weight")).update()
+    assert update.any() and torch.equal(merged["lm_head.weight"], dense["lm_head.weight"])
+    assert_within(change, update, 1e-6)

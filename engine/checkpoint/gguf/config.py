@@ -3,6 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+import torch
+
 from pagemoe.checkpoint.gguf.container import GgufTensor
 from pagemoe.checkpoint.gguf.metadata import Metadata
 from pagemoe.pager.errors import PagemoeError
@@ -201,11 +204,20 @@ def _deepseek(model: _Model) -> Values:
     biased = model.has("exp_probs_b.bias")
     gating = keys.size("expert_gating_func", 0, least=0) or (_SIGMOID if biased else _SOFTMAX)
     if gating == _SIGMOID:
-        return values | {"model_type": "deepseek_v3", "num_nextn_predict_layers": 0}
+        # llama.cpp's converter needs scoring_func, if an export is to go back to it.
+        return values | {"model_type": "deepseek_v3", "scoring_func": "sigmoid", "num_nextn_predict_layers": 0}
     if gating != _SOFTMAX or routing["norm_topk_prob"]:
         raise keys.fault("expert_gating_func", "with expert_weights_norm gives a router that transformers lacks")
     method = "group_limited_greedy" if routing["n_group"] > 1 else "greedy"
     return values | {"model_type": "deepseek_v2", "topk_method": method}
+
+
+def _floats(tensor: GgufTensor) -> np.ndarray:
+    """A few fp32 values, read as a header is, so that the file may still be on the hub."""
+    stored = tensor.stored
+    if stored.dtype != torch.float32 or stored.nbytes > 1 << 16:
+        raise PagemoeError(f"{stored.name} in {stored.file.path} is not a short fp32 vector")
+    return np.frombuffer(stored.file.read(stored.offset, stored.nbytes), "<f4")
 
 
 def _gemma4(model: _Model) -> Values:
@@ -219,7 +231,7 @@ def _gemma4(model: _Model) -> Values:
         raise keys.fault("attention.sliding_window_pattern", "must end with a layer of full attention")
     # llama.cpp stops a pair of dimensions from turning by dividing its frequency by 1e30.
     factors = model.tensors.get("rope_freqs.weight")
-    turning = float((factors.stored[...] == 1).double().mean()) if factors else 1.0
+    turning = float(np.mean(_floats(factors) == 1)) if factors else 1.0
     last = f"blk.{model.layers - 1}"
     return model.widths() | {
         "model_type": "gemma4_text",

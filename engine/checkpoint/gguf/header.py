@@ -106,6 +106,8 @@ class _Cursor:
             raise PagemoeError(f"its header is larger than the limit of {MAX_HEADER_BYTES >> 20} MiB")
         if end > (held := len(self.data)):
             self.data += self.file.read(held, min(round_up(max(end, 2 * held), _CHUNK), self.size) - held)
+        if end > len(self.data):
+            raise PagemoeError("it ended before its stated size")
 
     def take(self, size: int) -> bytes:
         self.reach(self.at + size)

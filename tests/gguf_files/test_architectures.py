@@ -1,18 +1,13 @@
-import numpy as np
 import pytest
 import torch
-from gguf_support import FAMILIES, write_gguf
+from gguf_support import FAMILIES, fuse_tensors, write_gguf
 
 import pagemoe
 from pagemoe.experts.module import experts_in
 from pagemoe.models.quantised_trunk import QuantisedWeight
 from support import assert_same_bits, assert_within, load_stock, token_batch
 
-
-@pytest.fixture(autouse=True)
-def no_kernels(monkeypatch):
-    """Each type's are tested once, and not compiled again for every pair that these files mix."""
-    monkeypatch.setattr("pagemoe.kernels.matrix.LEAST_WEIGHTS", 1 << 30)
+pytestmark = pytest.mark.usefixtures("no_kernels")
 
 
 def logits(model):
@@ -79,15 +74,7 @@ def test_grid_types_and_dense_projections_mix_with_the_others(tmp_path):
 
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_moe_text"])
 def test_fused_tensors_load_as_the_separate_ones_do(tmp_path, family):
-    def fuse(_, tensors):
-        for fused, parts, axis in (
-            ("attn_qkv", "attn_q attn_k attn_v", 0),
-            ("ffn_gate_up_exps", "ffn_gate_exps ffn_up_exps", 1),
-        ):
-            arrays = [tensors.pop(f"blk.1.{part}.weight")[0] for part in parts.split()]
-            tensors[f"blk.1.{fused}.weight"] = np.concatenate(arrays, axis), "Q5_0"
-
-    assert_gives_stock_logits(*write_gguf(tmp_path / "model.gguf", family, lambda *_: "Q5_0", edit=fuse))
+    assert_gives_stock_logits(*write_gguf(tmp_path / "model.gguf", family, lambda *_: "Q5_0", edit=fuse_tensors))
 
 
 def test_prediction_layers_and_a_vision_tower_are_left_out(tmp_path):
