@@ -363,6 +363,10 @@ def window_of(layer: Any) -> int:
     return layer.sliding_window - 1 if type(layer) is DynamicSlidingWindowLayer else 0
 
 
+def keeps_no_keys(layer: Any) -> bool:
+    return getattr(layer, "keys", None) is None
+
+
 def _tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value

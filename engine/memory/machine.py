@@ -29,6 +29,7 @@ class Machine:
     host: int  # includes `runtime`
     device: int | None  # None when the device is the CPU
     runtime: int  # Python, torch and transformers themselves
+    foreign: int = 0  # the caller's own data
 
     @classmethod
     def measure(cls, device: torch.device, share: float = 1.0) -> "Machine":
@@ -37,8 +38,10 @@ class Machine:
         on_device = int(_less_margin(_free_on(device), 512 * MIB) * share) if on_gpu else None
         ahead = early.current.stop() if early.current else 0  # the trunk and slots to be
         # Whatever the process holds beyond this ceiling is the caller's own data.
-        runtime = min(round_up(psutil.Process().memory_info().rss - ahead, 64 * MIB), 2 * GIB if on_gpu else 768 * MIB)
-        return cls(int(_less_margin(free_ram() + ahead, 192 * MIB) * share) + runtime, on_device, runtime)
+        held = psutil.Process().memory_info().rss - ahead
+        runtime = min(round_up(held, 64 * MIB), 2 * GIB if on_gpu else 768 * MIB)
+        host = int(_less_margin(free_ram() + ahead, 192 * MIB) * share) + runtime
+        return cls(host, on_device, runtime, max(0, held - runtime))
 
 
 def resolve_device(device: str | torch.device) -> torch.device:

@@ -1,13 +1,14 @@
 """The inputs of a plan: how large the model is, what it will be asked to do, and what the user allows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pagemoe.pager.header import Spec
 
 DEFAULT_CONTEXT = 2048
 SPARE_POSITIONS = 128  # that a GPU adds to a sequence's KV cache at a time
 PASS_TOKENS = 8192  # of a prompt, that go through the layers together and so share each read of an expert
+SHORT_PASS_TOKENS = 512  # the same, in a model that makes whole matrices of scores
 SCAN_TOKENS = 512  # that a recurrent layer takes at once, except in training
 QUERY_BLOCK = 768  # queries that attend at once under a mask. The CPU's kernel is slower on fewer
 KEPT_MASK_KEYS = 4096  # a block that sees more is recomputed in backward, so that its mask need not be kept
@@ -55,6 +56,7 @@ class Workload:
     context: int = 0  # tokens in the KV cache
     sequences: int = 1  # that share those, each with a window or a recurrent state of its own
     longest: int | None = None  # the most of those tokens that one pass attends to, if not all
+    chunked: bool = False  # `tokens` is a prompt, which may take several passes
     scoring: bool = False  # passes compute a loss
     training: Training | None = None
     micro_batches: int = 1  # that may be interleaved
@@ -62,7 +64,7 @@ class Workload:
 
     @classmethod
     def generating(cls, prompt: int, context: int) -> "Workload":
-        return cls(tokens=min(prompt, PASS_TOKENS), context=context)
+        return cls(tokens=prompt, context=context, chunked=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,11 +73,8 @@ class LayerState:
 
     per_token: int = 0
     window: int = 0  # the most tokens that it keeps, if it forgets older ones
-    fixed: int = 0  # a recurrent state
-
-    @property
-    def is_recurrent(self) -> bool:
-        return self.fixed > 0 and not self.per_token
+    fixed: int = 0
+    is_recurrent: bool = False  # that fixed state is all
 
     def nbytes(self, tokens: int, sequences: int = 1) -> int:
         return sequences * self.fixed + self.per_token * min(tokens, sequences * self.window or tokens)
@@ -111,6 +110,14 @@ class Trunk:
     feed_forward: int = 0  # bytes that a token takes in experts or a dense block, where that is known
     score_heads: int = 0  # attention heads, where attention builds its whole score matrix
     tied: bool = False  # the head's weight is the embedding
+
+    @property
+    def pass_tokens(self) -> int:
+        return SHORT_PASS_TOKENS if self.score_heads else PASS_TOKENS
+
+    def in_passes(self, workload: Workload) -> Workload:
+        tokens = min(workload.tokens, self.pass_tokens) if workload.chunked else workload.tokens
+        return replace(workload, tokens=tokens, chunked=False)
 
     @property
     def cache_per_token(self) -> int:

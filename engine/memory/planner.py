@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 
-from pagemoe.memory.heap import resident_bytes
 from pagemoe.memory.machine import Machine
 from pagemoe.memory.needs import Budget, Training, Trunk, Workload
 from pagemoe.memory.plan import Alternatives, MemoryPlanner, Pages, Plan
@@ -38,14 +37,15 @@ class Replanner:
         """The plan for `workload`, without adopting it."""
         if self._machine is None:
             self._machine = Machine.measure(self.device, 1.0 if self.trunk.nbytes else _SHARE_BESIDE_UNKNOWN_TRUNK)
-            self._watch.foreign = max(0, resident_bytes() - self._machine.runtime)
+            self._watch.foreign = self._machine.foreign
         runtime = self._machine.runtime
         machine = replace(self._machine, host=runtime + (self._machine.host - runtime) // self.neighbours)
+        workload, alternatives = self.trunk.in_passes(workload), [(n, self.trunk.in_passes(w)) for n, w in alternatives]
         return MemoryPlanner(self._pools(workload), self.trunk, workload, self.budget, machine, alternatives).solve()
 
     def adopt(self, workload: Workload, alternatives: Alternatives = ()) -> None:
         self._plan = self.solve(workload, alternatives)
-        self.workload = workload
+        self.workload = self._plan.workload
 
     def keep_to_plan(self) -> None:
         """Call between layers on a CPU, where most of the room for activations should be free."""

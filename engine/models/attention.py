@@ -2,7 +2,7 @@
 
 torch's fused kernels keep no scores, but they know no sinks, want values as wide as keys, and take a mask only
 whole. So heads are padded to suit them, and masked queries go in blocks, each with only the keys that it can see.
-Whatever those kernels take as it is goes to transformers' own function, unchanged.
+Short inputs and single tokens go to transformers' own function, unchanged.
 """
 
 import functools
@@ -21,21 +21,22 @@ from pagemoe.pager.buffers import round_up
 from pagemoe.torch_internals import transforms_active
 
 _PREFIX = "pagemoe_"
-NARROW_BLOCK = 256  # queries, where few keys are in sight or scores are made. Fewer than this need no blocks
+NARROW_BLOCK = 256  # queries, where few keys are in sight or scores are made. A smaller square needs no blocks
 _HEAD_MULTIPLE = 8  # that a GPU's kernels need
 
 Attended = tuple[Tensor, Tensor | None]  # [batch, queries, heads, width], and the weights if they were made
 
 
-def attend_in_blocks(model: nn.Module) -> bool:
-    """Switch a model to this attention, unless its layers would then take a path meant for another."""
+def attend_in_blocks(model: nn.Module, *, on_trial: bool = False) -> bool:
+    """Switch a model to this attention, unless its layers would then take a path meant for another.
+
+    `on_trial`, a long pass raises if a layer does not hand its mask on as it is. Sparse attention, for one, does not.
+    """
     stock = internals.attention_of(model)
     if stock not in ("sdpa", "eager") or internals.branches_on_attention(model):
         return False
-    eager = stock == "eager"
-    internals.use_attention(
-        model, _PREFIX + stock, functools.partial(_attend, eager=eager), functools.partial(_mask, eager=eager)
-    )
+    attend, mask = (functools.partial(f, eager=stock == "eager") for f in (_on_trial if on_trial else _attend, _mask))
+    internals.use_attention(model, _PREFIX + "trial_" * on_trial + stock, attend, mask)
     return True
 
 
@@ -69,11 +70,19 @@ class BlockMask:
 def _mask(*, eager: bool, **arguments: Any) -> Tensor | BlockMask | None:
     if isinstance(arguments.get("attention_mask"), BlockMask):  # `generate` made it, for a static cache
         return arguments["attention_mask"]
-    if arguments["q_length"] < NARROW_BLOCK or transforms_active():
+    queries = arguments["q_length"]
+    if queries == 1 or queries * arguments["kv_length"] < NARROW_BLOCK**2 or transforms_active():
         return internals.stock_mask(eager=eager)(**arguments)
     # A static cache's offsets are tensors, which it moves on as its layers are filled.
     offsets = {name: int(arguments[name]) for name in ("q_offset", "kv_offset") if name in arguments}
     return BlockMask(arguments | offsets)
+
+
+def _on_trial(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **options: Any) -> Attended:
+    given = mask[0] if mask else options.pop("attention_mask")
+    if not isinstance(given, BlockMask) or any(isinstance(o, Tensor) and o.dim() > 2 for o in options.values()):
+        raise NotImplementedError
+    return _attend(module, query, key, value, given, **options)
 
 
 def _attend(
@@ -88,17 +97,13 @@ def _attend(
 ) -> Attended:
     """`query` is `[batch, heads, queries, width]`."""
     stock, mask, queries = internals.stock_attention(module, eager=eager), attention_mask, query.shape[2]
+    if not isinstance(mask, BlockMask):
+        return stock(module, query, key, value, mask, **options)
     sinks, dropout = options.get("s_aux") if eager else None, options.get("dropout", 0.0)
     # An eager function is the family's own. Only one that takes sinks says through its arguments what it does.
     fusable = (sinks is not None or not eager) and options.get("softcap") is None
     fused = functools.partial(_fused, sinks=sinks, scale=options.get("scaling"), dropout=dropout)
-    shaped = any(isinstance(option, Tensor) and option.dim() > 2 for option in options.values())
-    if not isinstance(mask, BlockMask):
-        few_scores = queries * key.shape[2] <= NARROW_BLOCK**2 or queries < _HEAD_MULTIPLE
-        if few_scores or shaped or not fusable or eager or mask is None or mask.dtype != torch.bool:
-            return stock(module, query, key, value, mask, **options)
-        return fused(query, key, value, mask), None
-    if shaped or internals.wants_attention_weights(module, options):
+    if internals.wants_attention_weights(module, options):
         whole = mask.block(slice(0, queries), slice(0, key.shape[2]))
         return stock(module, query, key, value, _additive(whole, query) if eager else whole, **options)
     makes_scores = not fusable or (dropout > 0 and query.is_cpu)

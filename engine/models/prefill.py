@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import Cache
 
 from pagemoe.checkpoint import internals
-from pagemoe.memory.needs import PASS_TOKENS, SCAN_TOKENS
+from pagemoe.memory.needs import SCAN_TOKENS
 from pagemoe.models.attention import NARROW_BLOCK
 from pagemoe.models.paged import PagedModel
 from pagemoe.models.shells import Stack, with_descendant, with_forward
@@ -50,7 +50,8 @@ class Prefill:
     """What a model can do in pieces is found by trying it, the first time that it matters."""
 
     def __init__(self, model: PagedModel) -> None:
-        self._stack, self._states = Stack.of(model), model.pager.cache.planner.trunk.states
+        self._stack, self._trunk = Stack.of(model), model.pager.cache.planner.trunk
+        self._states = self._trunk.states
         self._model = model
         ropes = [getattr(module, "rope_type", None) for module in model.modules()]
         kinds = {kind for rope in ropes for kind in (rope.values() if isinstance(rope, dict) else [rope])}
@@ -68,14 +69,14 @@ class Prefill:
 
     def passes(self, model: PagedModel, arguments: dict[str, Any]) -> list[dict[str, Any]]:
         """The arguments of each pass that a call should take. Each continues the cache of the one before."""
-        length, kept = _length(arguments), arguments.get("logits_to_keep")
+        length, kept, most = _length(arguments), arguments.get("logits_to_keep"), self._trunk.pass_tokens
         use_cache = arguments.get("use_cache")
         use_cache = getattr(model.config, "use_cache", False) if use_cache is None else use_cache
-        if length <= PASS_TOKENS or not use_cache or type(kept) is not int or not 0 < kept <= PASS_TOKENS:
+        if length <= most or not use_cache or type(kept) is not int or not 0 < kept <= most:
             return [arguments]
         if not _is_plain(model, arguments, _UNDERSTOOD) or self._follows_length or not self.continues:
             return [arguments]
-        ends = [*range(PASS_TOKENS, length - kept + 1, PASS_TOKENS), length]
+        ends = [*range(most, length - kept + 1, most), length]
         return [arguments | _cut(arguments, start, end, length) for start, end in pairwise([0, *ends])]
 
     def chunked(self, model: PagedModel, arguments: dict[str, Any]) -> PagedModel:
@@ -128,7 +129,7 @@ class Prefill:
     def _agrees(self, passes: list[tuple[int, ...]]) -> bool:
         """Whether sequences that take these many tokens in each pass give what each gives whole and alone."""
         lengths = [sum(counts) for counts in zip(*passes, strict=True)]
-        sample, vocabulary = self._stack.sample(self._model), self._model.pager.cache.planner.trunk.vocabulary
+        sample, vocabulary = self._stack.sample(self._model), self._trunk.vocabulary
         texts = [[(37 * i + 101 * n + 11) % vocabulary for i in range(size)] for n, size in enumerate(lengths)]
         try:
             with torch.no_grad(), internals.quiet():
@@ -160,6 +161,7 @@ class Prefill:
                 for segment, text, count in zip(segments, texts, counts, strict=True):
                     segment.start = segment.end
                     segment.tokens = text[segment.start : segment.start + count]
+                    segment.snapshots = {segment.end - 1: {}} if count > 2 else {}  # which cuts a recurrence's pass
                 backbone = self.in_segments(sample, segments).base_model
                 output = backbone(**inputs_of(segments, sample.device), **caching(segments))
                 outputs.append(output.last_hidden_state)

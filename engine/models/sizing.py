@@ -70,7 +70,7 @@ def _try_out(model: PreTrainedModel, *, in_blocks: bool) -> tuple[tuple[LayerSta
     for module in sample.modules():
         if isinstance(config := vars(module).get("config"), PreTrainedConfig):
             module.config = copy.deepcopy(config, configs)
-    if in_blocks and not attend_in_blocks(sample):
+    if in_blocks and not attend_in_blocks(sample, on_trial=True):
         raise NotImplementedError
     meter, cache, firsts = _Meter(), internals.new_cache(sample), stack.first_alike(model)
     for place, layer in enumerate(stack.layers(sample)):
@@ -109,7 +109,8 @@ def _state(layer: Any, before: int, after: int) -> LayerState:
     if window := internals.window_of(layer):
         rows = layer.keys.shape[-2] if after else 1
         return LayerState(per_token=after // rows, window=window)
-    return LayerState(per_token=(after - before) // _TOKENS, fixed=max(0, 2 * before - after))
+    growth, fixed = (after - before) // _TOKENS, max(0, 2 * before - after)
+    return LayerState(per_token=growth, fixed=fixed, is_recurrent=fixed > 0 and internals.keeps_no_keys(layer))
 
 
 class _Meter(TorchFunctionMode):

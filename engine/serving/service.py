@@ -9,7 +9,7 @@ from pagemoe.checkpoint.writing import Progress
 from pagemoe.decode.cpu.runner import BATCH_SPARE_POSITIONS
 from pagemoe.decode.warm_start import remember, warm_up
 from pagemoe.loader.build import ModelLoader
-from pagemoe.memory.needs import PASS_TOKENS, Workload
+from pagemoe.memory.needs import Workload
 from pagemoe.memory.plan import halvings
 from pagemoe.options import SamplingParams
 from pagemoe.pager.errors import PagemoeError
@@ -41,12 +41,14 @@ class Service:
         if cache_tokens is not None and cache_tokens < context:
             raise PagemoeError(f"--cache-tokens {cache_tokens} cannot hold one --max-context of {context} tokens")
 
+        longest_pass = loader.planner.trunk.pass_tokens
+
         def limits(context: int, cache_tokens: int | None) -> Limits:
             return Limits(
                 context=context,
                 cache_tokens=cache_tokens or context * min(2, max_batch),
-                pass_tokens=max(min(context, _PASS_TOKENS), 2 * max_batch),
-                long_tokens=min(context, PASS_TOKENS),
+                pass_tokens=max(min(context, _PASS_TOKENS, longest_pass), 2 * max_batch),
+                long_tokens=min(context, longest_pass),
                 batch=max_batch,
                 queue=max_queue,
             )

@@ -2,13 +2,15 @@
 
 import pytest
 import torch
+import transformers
 from mixer_support import MIXERS, save_kind
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pagemoe
 from pagemoe.checkpoint import internals
+from pagemoe.memory import needs
 from pagemoe.models import attention, prefill
-from support import assert_same_bits, assert_within, load_stock, paged_gradients, token_batch
+from support import FAMILIES, assert_same_bits, assert_within, load_stock, paged_gradients, save_stock, token_batch
 
 LENGTH = 150
 
@@ -16,7 +18,7 @@ LENGTH = 150
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     sizes = {"NARROW_BLOCK": 16, "QUERY_BLOCK": 24, "KEPT_MASK_KEYS": 100, "PASS_TOKENS": 64, "SCAN_TOKENS": 32}
-    for module in (attention, prefill):
+    for module in (attention, needs, prefill):
         for name in sizes.keys() & vars(module).keys():
             monkeypatch.setattr(module, name, sizes[name])
 
@@ -121,3 +123,18 @@ def test_a_sink_keeps_its_score_in_bf16():
     # The first query's one key scores 30. Were the sink's 30.07 / 0.3 rounded to bf16, its share would be 2% off.
     found = attention._fused(query, key, value, None, sinks=torch.tensor([30.07]), scale=0.3, dropout=0.0)
     assert_within(found[0, 0, 0, 0].float(), torch.tensor(-0.07).sigmoid(), 2e-3)
+
+
+@pytest.mark.skipif("deepseek_v32" not in transformers.CONFIG_MAPPING, reason="needs a newer transformers")
+def test_a_family_that_makes_masks_of_its_own_keeps_its_stock_attention(tmp_path):
+    sparse = {
+        "index_topk": 20,
+        "index_head_dim": 8,
+        "index_n_heads": 16,
+        "mlp_layer_types": ["dense", "sparse", "sparse"],
+    }
+    stock = load_stock(save_stock(tmp_path, "deepseek_v32", **FAMILIES["deepseek_v3"] | sparse))
+    paged, ids = pagemoe.build_paged(tmp_path, "cpu"), token_batch(rows=1, length=LENGTH)["input_ids"]
+    with torch.no_grad():
+        assert_within(paged(ids).logits, stock(ids).logits, 2e-5)
+    assert paged.pager.cache.planner.trunk.score_heads == 4
