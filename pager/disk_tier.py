@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from pagemoe.pager.buffers import Bytes
+from torch import Tensor
+
 from pagemoe.pager.extents import Extent, ReadPlan, plan_read
 from pagemoe.pager.files import DataFile
 from pagemoe.pager.layout import Key, PageLayout
@@ -43,16 +44,17 @@ class DiskTier:
         self._scratch: DataFile | None = None
         self._end = 0
 
-    def load(self, key: Key, slot: Slot, *, on_a_thread: bool = False) -> None:
-        """`on_a_thread` is for a read that other jobs will wait for."""
+    def load(self, key: Key, slot: Slot, *, guess: bool = False, on_a_thread: bool = False) -> None:
+        """A `guess` may wait until the disk is idle. `on_a_thread` is for a read that other jobs will wait for."""
         layer, current = self.layers[key[0]], self._current.get(key)
-        work = partial(_read, layer, key[1], current, slot.buffer.numpy())
+        work = partial(_read, layer, key[1], current, slot.buffer)
         if on_a_thread or (plan := self._plan(key, layer, current)) is None:
             self._counters.bytes_read += (current or _first_origin(layer, key[1])).nbytes
             self._submit(key, slot, work, vital=False)
         else:
             self._counters.bytes_read += plan.nbytes
-            self._note(key, slot, self._workers.read(work, (slot.job, self._last_job.get(key)), plan, slot.address))
+            after = slot.job, self._last_job.get(key)
+            self._note(key, slot, self._workers.read(work, after, plan, slot.address, guess=guess))
 
     def extents(self, key: Key) -> list[Extent] | None:
         """Where a page's bytes are on disk, if it can be read as it lies there."""
@@ -114,5 +116,5 @@ def _first_origin(layer: LayerPages, expert: int) -> Origin:
     return layer.origin(expert)
 
 
-def _read(layer: LayerPages, expert: int, current: Origin | None, buffer: Bytes) -> None:
-    (current or _first_origin(layer, expert)).read(layer.layout, buffer)
+def _read(layer: LayerPages, expert: int, current: Origin | None, buffer: Tensor) -> None:
+    (current or _first_origin(layer, expert)).read(layer.layout, buffer.numpy())

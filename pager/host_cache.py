@@ -40,7 +40,7 @@ class HostCache:
                 raise error
         return indices
 
-    def load(self, key: Key, slot: Slot) -> None:
+    def load(self, key: Key, slot: Slot, *, guess: bool = False) -> None:
         index = self._holding(key)
         fill, used = self._fills[index], slot.used
         slot.read = fill

@@ -218,11 +218,18 @@ class Pool:
             if key not in self.table.slot_of:
                 slot = self.table.victim(speculative=True)
                 if slot is None:
-                    return
-                self._fill(key, slot)
+                    break
+                self._fill(key, slot, guess=True)
                 self._speculative.add(key)
                 self.counters.prefetched += 1
             self.table.expect(key)
+        self.keep_reading()
+
+    def keep_reading(self) -> bool:
+        """Send the guesses that were held back, if the disk has become idle. Says whether they still wait."""
+        if self._workers.reads.held:
+            self._workers.reads.collect()
+        return bool(self._workers.reads.held)
 
     def favour(self, layer: int | None) -> None:
         """Evict this layer's pages last, in each tier."""
@@ -287,7 +294,7 @@ class Pool:
         self.table.ref(slot)
         return slot
 
-    def _fill(self, key: Key, slot: int) -> None:
+    def _fill(self, key: Key, slot: int, *, guess: bool = False) -> None:
         previous = self.table.key_of[slot]
         if previous is not None:
             self._speculative.discard(previous)
@@ -296,7 +303,7 @@ class Pool:
                 self.table.dirty.discard(previous)
             self.table.drop(previous)
         if self.exists(key):
-            self._tier.load(key, self.slots[slot])
+            self._tier.load(key, self.slots[slot], guess=guess)
         self.table.place(key, slot)
         self.counters.peak_resident = max(self.counters.peak_resident, len(self.table.slot_of))
 
@@ -350,6 +357,10 @@ class Stream:
         """Those that `open` would not wait for."""
         return [key for key in keys if key in self.held and self.held[key].idle]
 
+    def wait(self, key: Key) -> None:
+        """Until a page that is held has arrived."""
+        self._pool._await(key, self.held[key], fresh=not self._pool.exists(key))
+
     def open(self, key: Key) -> Page:
         """Wait for a page that is held."""
         pool, slot = self._pool, self.held[key]
@@ -366,4 +377,5 @@ class Stream:
             pool._unref(key, held.pop(key).index)
         while waiting and len(held) != self._window and (slot := pool._acquire(waiting[0])) is not None:
             held[waiting.popleft()] = pool.slots[slot]
+        pool.keep_reading()
         assert held or not waiting, "another stream holds every slot"

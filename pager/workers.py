@@ -34,7 +34,7 @@ class Workers:
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(THREADS, thread_name_prefix="pagemoe-io")
         self._returning = self._executor
-        self._reads = ReadQueue()
+        self.reads = ReadQueue()
         self._lost: BaseException | None = None
 
     def duplex(self) -> None:
@@ -56,14 +56,14 @@ class Workers:
         return executor.submit(self._run, work, earlier, vital)
 
     def read(
-        self, work: Callable[[], None], after: Iterable[Transfer | None], plan: ReadPlan, address: int
+        self, work: Callable[[], None], after: Iterable[Transfer | None], plan: ReadPlan, address: int, *, guess: bool
     ) -> Transfer:
         """As `submit`, for work that only fills the slot at `address` as `plan` says, and so may need no thread."""
         earlier = [job for job in after if job is not None]
         if all(isinstance(job, AsyncRead) or job.done() for job in earlier) and self._lost is None:
             for job in earlier:
                 job.exception()
-            if read := self._reads.start(plan, address, work):
+            if read := self.reads.start(plan, address, work, guess=guess):
                 return read
         return self.submit(work, earlier)
 

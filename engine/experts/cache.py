@@ -140,7 +140,7 @@ class ExpertCache:
             if self.planner.plan is not self._applied:
                 self._apply(self.planner.plan)
             if self.copy_engine is None:
-                cores().look(torch.get_num_threads())
+                self._workers.reads.spins = cores().look(torch.get_num_threads())
             yield
 
     def check_process(self) -> None:

@@ -10,9 +10,10 @@ from pagemoe.experts.cache import ExpertCache
 from pagemoe.experts.gradients import squared_norm
 from pagemoe.pager import interrupts
 from pagemoe.pager.layout import Key, Tensors
-from pagemoe.pager.pool import Page, Stream
+from pagemoe.pager.pool import Page, Pool, Stream
 
 Result = TypeVar("Result", covariant=True)
+_SHORT_WAVE = 3  # experts, which take about half as long to compute as one takes to read
 
 
 class Arrival(NamedTuple):
@@ -58,7 +59,8 @@ def drive(
         trained = dict.fromkeys(key for key in keys if chosen is None or key[1] in chosen) if train else {}
         if trained:
             gradients, finish = stack.enter_context(cache.gradients.collect(list(trained)))
-        for wave in _as_they_arrive(streams) if groups is None else ([(layer, e) for e in group] for group in groups):
+        planned = None if groups is None else ([(layer, e) for e in group] for group in groups)
+        for wave in planned or _as_they_arrive(streams, cache.weights):
             arrivals = [_arrival(key, streams, gradients.open(key) if key in trained else None) for key in wave]
             squares = executor.add_wave(arrivals)
             if squares is not None and cache.gradients.consumer:
@@ -74,13 +76,22 @@ def drive(
     return executor.finish()
 
 
-def _as_they_arrive(streams: list[Stream]) -> Iterator[list[Key]]:
+def _as_they_arrive(streams: list[Stream], pool: Pool) -> Iterator[list[Key]]:
     """Every stream holds the earliest page that is left, so that is the one to wait for."""
     while held := streams[0].held:
-        arrived = list(held)
-        for stream in streams:
-            arrived = stream.arrived(arrived)
-        yield arrived or [next(iter(held))]
+        if not (arrived := _arrived(streams)):
+            for stream in streams:
+                stream.wait(next(iter(held)))
+            arrived = _arrived(streams)
+        # Nobody sees the disk fall idle during a wave, so waves are short while guesses wait for that.
+        yield arrived[:_SHORT_WAVE] if pool.keep_reading() else arrived
+
+
+def _arrived(streams: list[Stream]) -> list[Key]:
+    keys = list(streams[0].held)
+    for stream in streams:
+        keys = stream.arrived(keys)
+    return keys
 
 
 def _arrival(key: Key, streams: list[Stream], gradient: Page | None) -> Arrival:

@@ -67,11 +67,11 @@ class Cores:
         """How many of `threads` a kernel of ours should use now."""
         return threads if self._user_counts else min(threads, self.spare)
 
-    def look(self, threads: int) -> None:
-        """Call often while computing on `threads` threads. It costs almost nothing between looks."""
+    def look(self, threads: int) -> bool:
+        """Call often while computing on `threads` threads: it is cheap. Says whether they may wait by spinning."""
         now = time.monotonic()
         if now - self._looked < _LOOK_SECONDS or not self._looking.acquire(blocking=False):
-            return
+            return threads <= self.spare
         try:
             others = self._others_seconds()
             taken = max(0, math.ceil((others - self._others) / (now - self._looked) - _BUSY_SHARE))
@@ -82,6 +82,7 @@ class Cores:
             self._let_spin(threads <= self.spare or any(name in os.environ for name in _WAIT_VARIABLES))
         finally:
             self._looking.release()
+        return threads <= self.spare
 
     def _others_seconds(self) -> float:
         """The time that other programs have had on our cores. Those that are `nice` give way, and do not count."""

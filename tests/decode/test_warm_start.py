@@ -32,7 +32,7 @@ def start(tmp_path, monkeypatch):
         model = build(source, **{"resident": SLOTS} | options)
         tensors -= len(reads._tensors)
         with monkeypatch.context() as patch:
-            patch.setattr(DiskTier, "load", lambda *given: (loads.append(1), load(*given)))
+            patch.setattr(DiskTier, "load", lambda *given, **how: (loads.append(1), load(*given, **how)))
             warm_up(model)
         assert reads.stop() == 0
         pages, logits = len(model.pager.cache.weights.table.slot_of) - len(loads), logits_of(model)

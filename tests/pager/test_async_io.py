@@ -16,7 +16,7 @@ from pagemoe.pager.files import DataFile
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout
 from pagemoe.pager.origins import Assembly, StoredPage
-from pagemoe.pager.pool import Pool
+from pagemoe.pager.pool import Pool, Stream
 from pagemoe.pager.reader import StoredTensor
 from pagemoe.pager.workers import Workers
 
@@ -108,9 +108,30 @@ def test_threads_take_over_what_the_kernel_refuses(pool, monkeypatch, refused):
 def test_a_filesystem_that_reads_before_it_returns_is_left_to_threads(pool, monkeypatch):
     monkeypatch.setattr(async_io, "_MOST_BLOCKING", 2)
     monkeypatch.setattr(AsyncRead, "done", lambda read: read.exception() is None)
-    pool.prefetch([(0, expert) for expert in range(3)])
-    assert [isinstance(slot.job, AsyncRead) for slot in pool.slots[:3]] == [True, True, False]
+    with Stream(pool, [(0, expert) for expert in range(3)]):
+        assert [isinstance(slot.job, AsyncRead) for slot in pool.slots[:3]] == [True, True, False]
     assert_reads(pool, range(3))
+
+
+def test_guesses_wait_for_the_reads_that_are_needed_unless_they_are_needed_themselves(pool, monkeypatch):
+    real, (_, submit, get_events), sent = async_io._system_call(), async_io._SYSTEM_CALLS[os.uname().machine], []
+    slow = [True]
+
+    def call(number, *words):
+        sent.extend([number] * (number == submit))
+        return 0 if number == get_events and slow else real(number, *words)
+
+    monkeypatch.setattr(async_io, "_system_call", lambda: call)
+    with Stream(pool, [(0, 0)]) as stream:
+        pool.prefetch([(0, 1), (0, 2), (0, 3)])
+        assert len(sent) == 1 and pool.keep_reading()
+        with Stream(pool, [(0, 2)]) as other:
+            assert (other.arrived([(0, 2)]), len(sent)) == ([], 2)
+            slow.clear()
+            other.wait((0, 2))
+        stream.wait((0, 0))
+    assert len(sent) == 4 and not pool.keep_reading()
+    assert_reads(pool, range(4))
 
 
 @pytest.mark.parametrize(("change", "named"), [("cut", "is truncated"), ("overwritten", "changed while it was in use")])
