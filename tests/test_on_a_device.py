@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from gguf_support import write_gguf
 from quant_support import packed
 from training_support import TEXT, OwnModel, build, cli, metrics_of, micro_batches, text_file, train_words
 
@@ -36,8 +37,8 @@ def repeatable_attention():
         yield
 
 
-def trainer_on(device, folder, method="all", *, resident=3, **settings):
-    model = build(folder, method, device, resident=resident)
+def trainer_on(device, folder, method="all", *, resident=3, dtype="auto", **settings):
+    model = build(folder, method, device, resident=resident, dtype=dtype)
     return pagemoe.Trainer(model, pagemoe.TrainConfig(**{"lr": 0.01, "eps": 1e-4} | settings))
 
 
@@ -109,8 +110,18 @@ def test_a_quantised_store_generates_and_trains_adapters_as_on_the_cpu(tmp_path,
     found, expected = (generated(pagemoe.build_paged(store, device, resident=2)) for device in (cuda, "cpu"))
     assert found[0] == expected[0]
     assert_within(found[1], expected[1], 2e-5)
-    if "--int8-trunk" not in flags:
-        assert_within(*(after_steps(trainer_on(device, store, "lora"), 2, 1) for device in (cuda, "cpu")), 2e-5)
+    assert_within(*(after_steps(trainer_on(device, store, "lora"), 2, 1) for device in (cuda, "cpu")), 2e-5)
+
+
+def test_a_gguf_generates_and_trains_adapters_as_on_the_cpu(tmp_path, cuda, monkeypatch):
+    monkeypatch.setattr("pagemoe.kernels.matrix.LEAST_WEIGHTS", 1 << 30)  # so that no CPU kernel is compiled
+    path, _ = write_gguf(tmp_path / "model.gguf")
+    models = (pagemoe.build_paged(path, device, resident=2, dtype="float32") for device in (cuda, "cpu"))
+    found, expected = map(generated, models)
+    assert found[0] == expected[0]
+    assert_within(found[1], expected[1], 1e-4)
+    trainers = (trainer_on(device, path, "lora", dtype="float32") for device in (cuda, "cpu"))
+    assert_within(*(after_steps(trainer, 2, 1) for trainer in trainers), 1e-4)
 
 
 def test_the_commands_give_the_results_of_the_cpu(tiny, tmp_path, cuda):

@@ -173,8 +173,8 @@ class MXFP4(GgufFormat):
         blocks[:, 0] = blocks[:, 0] % 8 + 116
 
 
-class _Borrowed(GgufFormat):
-    """A type that the `gguf` package dequantises, on the CPU. Most are indices into a grid that it holds."""
+class _Grid(GgufFormat):
+    """Indices into a grid that the `gguf` package holds. Where no kernel serves, it dequantises them on the CPU."""
 
     def values(self, blocks: Tensor) -> Tensor:
         import gguf
@@ -183,35 +183,35 @@ class _Borrowed(GgufFormat):
         return torch.from_numpy(values).to(blocks.device, torch.float32)
 
 
-class IQ1_S(_Borrowed):
-    name, unit = "IQ1_S", Unit(256, 50)
+class IQ1_S(_Grid):
+    name, unit, cpu_decoder = "IQ1_S", Unit(256, 50), "gguf_grids.iq1_s"
 
 
-class IQ1_M(_Borrowed):
-    name, unit = "IQ1_M", Unit(256, 56)
+class IQ1_M(_Grid):
+    name, unit, cpu_decoder = "IQ1_M", Unit(256, 56), "gguf_grids.iq1_m"
 
     def _tame(self, blocks: Tensor, generator: torch.Generator) -> None:
         blocks[:, 55] = blocks[:, 55] & 15 | 16  # the scale's top four bits
 
 
-class IQ2_XXS(_Borrowed):
-    name, unit = "IQ2_XXS", Unit(256, 66)
+class IQ2_XXS(_Grid):
+    name, unit, cpu_decoder = "IQ2_XXS", Unit(256, 66), "gguf_grids.iq2_xxs"
 
 
-class IQ2_XS(_Borrowed):
-    name, unit = "IQ2_XS", Unit(256, 74)
+class IQ2_XS(_Grid):
+    name, unit, cpu_decoder = "IQ2_XS", Unit(256, 74), "gguf_grids.iq2_xs"
 
 
-class IQ2_S(_Borrowed):
-    name, unit = "IQ2_S", Unit(256, 82)
+class IQ2_S(_Grid):
+    name, unit, cpu_decoder = "IQ2_S", Unit(256, 82), "gguf_grids.iq2_s"
 
 
-class IQ3_XXS(_Borrowed):
-    name, unit = "IQ3_XXS", Unit(256, 98)
+class IQ3_XXS(_Grid):
+    name, unit, cpu_decoder = "IQ3_XXS", Unit(256, 98), "gguf_grids.iq3_xxs"
 
 
-class IQ3_S(_Borrowed):
-    name, unit = "IQ3_S", Unit(256, 110)
+class IQ3_S(_Grid):
+    name, unit, cpu_decoder = "IQ3_S", Unit(256, 110), "gguf_grids.iq3_s"
 
 
 # By ggml's number for the type.

@@ -63,14 +63,14 @@ def _field(packed: Value, bits: int, run: int, columns: Sequence[int], place: in
     return moved.view("u8") & ((1 << bits) - 1 << place)
 
 
-def _small_field(packed: Value, bits: int, run: int, count: int) -> Value:
+def small_field(packed: Value, bits: int, run: int, count: int) -> Value:
     """The first `count` columns of `quant.gguf._fields`, as `u32`."""
     per_byte = 8 // bits
     wide = packed[[column // (run * per_byte) * run + column % run for column in range(count)]].to("u32")
     return wide >> [column // run % per_byte * bits for column in range(count)] & (1 << bits) - 1
 
 
-def _floats(small: Value) -> Value:
+def floats(small: Value) -> Value:
     return small.to("i32").to("f32")
 
 
@@ -112,7 +112,7 @@ def mxfp4(format: Format, row: Row, first: Value, count: int) -> Decoded:
     return Decoded(_looked_up(_gathered(blocks, 1, "u8", 16), MXFP4_LEVELS), powers * 0.5)
 
 
-def _half(address: Value) -> Value:
+def half(address: Value) -> Value:
     return address.load("f16").to("f32")
 
 
@@ -120,17 +120,15 @@ def q2_k(format: Format, row: Row, first: Value, count: int) -> Decoded:
     block = _blocks(format, row, first, 1)[0]
     both, packed = block.load("u8", 16).to("u32"), (block + 16).load("u8", 64)
     levels = [(_field(packed, 2, 32, columns), columns) for columns in _IN_ORDER]
-    return Decoded(levels, _floats(both & 15) * _half(block + 80), _floats(both >> 4) * -_half(block + 82))
+    return Decoded(levels, floats(both & 15) * half(block + 80), floats(both >> 4) * -half(block + 82))
 
 
 def q3_k(format: Format, row: Row, first: Value, count: int) -> Decoded:
     block = _blocks(format, row, first, 1)[0]
     high, low = block.load("u8", 32), (block + 32).load("u8", 64)
     levels = [(_field(low, 2, 32, columns) | _field(high, 1, 32, columns, 2), columns) for columns in _IN_ORDER]
-    small = (
-        _small_field((block + 96).load("u8", 8), 4, 8, 16) | _small_field((block + 104).load("u8", 4), 2, 4, 16) << 4
-    )
-    scales = _floats(small - 32) * _half(block + 108)
+    small = small_field((block + 96).load("u8", 8), 4, 8, 16) | small_field((block + 104).load("u8", 4), 2, 4, 16) << 4
+    scales = floats(small - 32) * half(block + 108)
     return Decoded(levels, scales, scales * -4.0)
 
 
@@ -140,7 +138,7 @@ def _six_bit_scales(block: Value) -> list[Value]:
     low = head[[*scales, *rest, *minimums, *rest]].to("u32") >> [0] * 12 + [4] * 4 & ([63] * 4 + [15] * 4) * 2
     high = head[[*scales, *scales, *minimums, *minimums]].to("u32") >> 2 & ([0] * 4 + [48] * 4) * 2
     both = (head.view("u16")[[0] * 8 + [1] * 8] ^ [0] * 8 + [0x8000] * 8).view("f16").to("f32")
-    return (_floats(low | high) * both).split(8)
+    return (floats(low | high) * both).split(8)
 
 
 def q4_k(format: Format, row: Row, first: Value, count: int) -> Decoded:
@@ -160,7 +158,7 @@ def q6_k(format: Format, row: Row, first: Value, count: int) -> Decoded:
     block = _blocks(format, row, first, 1)[0]
     low, high = block.load("u8", 128), (block + 128).load("u8", 64)
     levels = [(_field(low, 4, 64, columns) | _field(high, 2, 32, columns, 4), columns) for columns in _IN_ORDER]
-    scales = _floats((block + 192).load("i8", 16)) * _half(block + 208)
+    scales = floats((block + 192).load("i8", 16)) * half(block + 208)
     return Decoded(levels, scales, scales * -32.0)
 
 
@@ -168,7 +166,7 @@ def iq4_xs(format: Format, row: Row, first: Value, count: int) -> Decoded:
     block = _blocks(format, row, first, 1)[0]
     low = (block + 4).load("u32").splat(8) >> list(range(0, 32, 4)) & 15
     high = block.load("u32").splat(8) >> list(range(12, 28, 2)) & 48
-    return Decoded(_looked_up((block + 8).load("u8", 128), IQ4_LEVELS), _floats((low | high) - 32) * _half(block))
+    return Decoded(_looked_up((block + 8).load("u8", 128), IQ4_LEVELS), floats((low | high) - 32) * half(block))
 
 
 def _parts(format: Format, row: Row, column: Value, columns: int) -> Decoded:

@@ -64,6 +64,12 @@ class Code:
             return self.constant([values] * lanes, dtype)
         return Value(self, ir.Constant(_type(dtype, None), cast(values)), dtype)
 
+    def table(self, name: str, data: bytes) -> "Value":
+        """The address of constant bytes, which the module holds once under `name`."""
+        module = self.builder.module
+        found = module.globals.get(name) or cgutils.global_constant(module, name, cgutils.make_bytearray(data))
+        return Value(self, self.builder.ptrtoint(found, _type("i64", None)), "i64")
+
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
