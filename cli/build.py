@@ -44,7 +44,7 @@ def command(source: str, out: Path | None, quant: str | None, int8_trunk: bool, 
 
     if out is None and (quant or int8_trunk):
         raise PagemoeError("quantising writes a new store, so it needs --out DIR")
-    recipe = recipe_for(source, take_given(Recipe, options))
+    recipe = recipe_for(source, take_given(Recipe, options), options)
     values = {} if out is None else _pack(source, out, quant, int8_trunk, options)
     loader = loader_for(out or source, recipe, options)
     try:

@@ -48,7 +48,6 @@ def _measure(
     parallel: "ParallelContext",
     options: dict[str, Any],
 ) -> tuple["Evaluation", Any]:
-    from pagemoe.checkpoint.folder import load_tokenizer
     from pagemoe.data import load_dataset
     from pagemoe.loader.build import ModelLoader
     from pagemoe.memory.needs import Workload
@@ -63,7 +62,7 @@ def _measure(
         with parallel.together():
             loader = ModelLoader(source, trainable=None, **options)
             parallel.place(loader.pager)
-            tokenizer, workdir = load_tokenizer(loader.checkpoint.folder), loader.pager.cache.workdir()
+            tokenizer, workdir = loader.source.tokenizer(), loader.pager.cache.workdir()
             reading = bars.phase("Reading data")
             vocabulary = loader.pager.cache.planner.trunk.vocabulary
             dataset = load_dataset(

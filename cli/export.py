@@ -13,17 +13,18 @@ from pagemoe.units import format_size
 
 @click.command("export")
 @click.option("--out", type=PATH, required=True, metavar="DIR", help="A new or empty folder.")
-@click.option("--adapter", is_flag=True, help="Write only the LoRA adapters, for PEFT.")
+@click.option("--adapter", "for_peft", is_flag=True, help="Write only the LoRA adapters, for PEFT.")
 @click.option("--gguf", is_flag=True, help="Write only the LoRA adapters, for llama.cpp. --out may be NAME.gguf.")
 @local_model_options
 @json_option
-def command(source: str, out: Path, adapter: bool, gguf: bool, as_json: bool, **options: Any) -> None:
+def command(source: str, out: Path, for_peft: bool, gguf: bool, as_json: bool, **options: Any) -> None:
     """Write a run as a standard Hugging Face checkpoint, with any adapters merged."""
     from pagemoe.checkpoint.writing import check_unused, check_unused_file
     from pagemoe.loader.build import build_for_one_pass
     from pagemoe.memory.machine import peak_rss
-    from pagemoe.models.export import export_adapter, export_model
+    from pagemoe.models.export import export_model
     from pagemoe.models.gguf_adapter import ADAPTER_FILE, export_gguf_adapter
+    from pagemoe.models.peft_export import export_adapter
 
     if gguf and out.suffix == ".gguf":
         check_unused_file(out)
@@ -35,7 +36,7 @@ def command(source: str, out: Path, adapter: bool, gguf: bool, as_json: bool, **
     with unwinding_on_signals(), Bars() as bars:
         if gguf:
             export_gguf_adapter(model, out)
-        elif adapter:
+        elif for_peft:
             export_adapter(model, out)
         elif base := export_model(model, out, progress=bars.phase("Writing")):
             bars.note(f"The experts are quantised, so the export was made from {base}")

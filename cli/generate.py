@@ -50,7 +50,6 @@ def _generate(
     parallel: "ParallelContext", source: str, prompt: str, system: str | None, raw: bool, as_json: bool, **options: Any
 ) -> None:
     from pagemoe.chat.prompts import encode_prompt
-    from pagemoe.checkpoint.folder import load_tokenizer
     from pagemoe.data.encoder import check_tokens
     from pagemoe.decode.warm_start import remember, warm_up
     from pagemoe.loader.build import ModelLoader
@@ -71,7 +70,7 @@ def _generate(
     loader = ModelLoader(source, trainable=None, **options)
     parallel.place(loader.pager)
     parallel.agree({"SOURCE": loader.source.fingerprint()})
-    tokenizer = load_tokenizer(loader.checkpoint.folder)
+    tokenizer = loader.source.tokenizer()
     ids = encode_prompt(tokenizer, prompt, raw=raw, system=system)
     check_tokens(tokenizer, loader.pager.cache.planner.trunk.vocabulary, ids)
     needed = len(ids) + sampling.max_new_tokens

@@ -101,6 +101,7 @@ revision_option = click.option("--revision", metavar="REV", help="A branch, tag 
 local_model_options = combined(
     click.argument("source"),
     revision_option,
+    click.option("--with-adapter", "adapter", metavar="PATH", help="A PEFT adapter to apply: a folder or a hub id."),
     click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N."),
     click.option("--resident", metavar="N|P%", help="Experts on the device. By default, as many as fit."),
     click.option(

@@ -85,6 +85,21 @@ def load_published(folder):
     return model
 
 
+def save_adapter(stock, folder, **settings):
+    """Made and saved by PEFT, with every trained value moved. Returns PEFT's model."""
+    import peft
+
+    torch.manual_seed(1)
+    model = peft.get_peft_model(
+        stock, peft.LoraConfig(**{"r": 3, "lora_alpha": 5, "task_type": "CAUSAL_LM"} | settings)
+    )
+    with torch.no_grad():
+        for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+            parameter += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return model
+
+
 def tensors_of(folder):
     return {key: t.clone() for path in Path(folder).glob("*.safetensors") for key, t in load_file(path).items()}
 

@@ -133,15 +133,19 @@ def check_supported(config: PreTrainedConfig) -> None:
         raise PagemoeError(f"num_experts_per_tok is {top_k}, but a layer has only {count} experts")
 
 
-def load_tokenizer(folder: Path) -> Any:
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
+def load_tokenizer(folder: Path, config: PreTrainedConfig | None = None) -> Any:
     """Of a checkpoint's `folder`, which for a GGUF is its file."""
     if folder.is_file():
         return Vocabulary(open_parts(folder)[0].metadata).tokenizer()
-    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not has_tokenizer(folder):
         raise PagemoeError(f"{folder} has no tokenizer; copy tokenizer.json and tokenizer_config.json into it")
     try:
         with internals.quiet():
-            config = read_config(folder / "config.json")
+            config = config or read_config(folder / "config.json")
             return transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises bare Exception
         raise PagemoeError(f"cannot load the tokenizer in {folder}: {error}") from error
@@ -155,6 +159,10 @@ def small_files(folder: Path, patterns: tuple[str, ...] = SMALL_FILES) -> list[P
 def _store_record(folder: Path) -> StoreRecord | None:
     path = folder / STORE_FILE
     return StoreRecord.parse(read_json(path), path) if path.exists() else None
+
+
+def holds_weights(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (SINGLE_FILE, INDEX_FILE, STORE_FILE))
 
 
 def listed_shards(folder: Path) -> list[str]:

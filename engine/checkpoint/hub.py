@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from pagemoe.checkpoint.adapter import is_adapter_folder, read_settings
 from pagemoe.checkpoint.folder import (
-    ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     DESCRIPTIONS,
     SMALL_FILES,
@@ -96,6 +96,8 @@ def _download(repository: str, revision: str | None, *, weights: bool) -> Path:
         if not any((folder / name).exists() for name in DESCRIPTIONS):
             gguf_hub.ask_for_quantisation(repository, revision)
         if weights and (missing := _missing_weights(folder)):
+            if is_adapter_folder(folder):
+                read_settings(folder)
             if missing != [ADAPTER_WEIGHTS]:
                 check_stored(open_headers(repository, folder))
             fetch(missing, folder.name)  # by its commit, since a branch may move between the two fetches
@@ -103,6 +105,6 @@ def _download(repository: str, revision: str | None, *, weights: bool) -> Path:
 
 
 def _missing_weights(folder: Path) -> list[str]:
-    has_adapter = (folder / ADAPTER_CONFIG).exists()
+    has_adapter = is_adapter_folder(folder)
     shards = listed_shards(folder) if (folder / "config.json").exists() or not has_adapter else []
     return [name for name in (*shards, *[ADAPTER_WEIGHTS] * has_adapter) if not (folder / name).exists()]

@@ -29,7 +29,7 @@ def identify(checkpoint: Checkpoint, known: dict[str, Any] | None = None) -> dic
         found.clear()
     for name, file in checkpoint.files.items():
         stamp, before = {"size": file.file.size, "modified": file.file.modified}, (known or {}).get(name, {})
-        found[name] = before if stamp.items() <= before.items() else stamp | {"checksum": _checksum(file.file)}
+        found[name] = before if stamp.items() <= before.items() else stamp | {"checksum": file_checksum(file.file)}
     return found
 
 
@@ -72,7 +72,7 @@ def source_record(run: Path, checkpoint: Checkpoint, hub_id: str | None, files: 
     return SourceRecord(path=str(path), relative_path=relative, hub_id=hub_id, files=files)
 
 
-def _checksum(file: DataFile) -> str:
+def file_checksum(file: DataFile) -> str:
     buffer, crc = aligned_bytes(_CHUNK), 0
     for offset in range(0, file.size, _CHUNK):
         chunk = buffer[: min(_CHUNK, file.size - offset)]

@@ -148,6 +148,15 @@ def route_keys(skeleton: PreTrainedModel, keys: Iterable[str], targets: Iterable
     return {target: _route(target, patterns, converters) for target, patterns in found.items()}
 
 
+def share_of(skeleton: PreTrainedModel, pattern: str) -> tuple[int, int] | None:
+    """Which of how many equal runs of an expert's rows a key is. None unless that is all that loading it does."""
+    converter = next(c for c in _converters(skeleton) if pattern in c.source_patterns)
+    steps = [(type(operation).__name__, getattr(operation, "dim", None)) for operation in converter.operations]
+    if steps not in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
+        return None
+    return converter.source_patterns.index(pattern), len(converter.source_patterns)
+
+
 def _converters(skeleton: PreTrainedModel) -> list[Any]:
     return [entry for entry in get_model_conversion_mapping(skeleton) if isinstance(entry, loading.WeightConverter)]
 

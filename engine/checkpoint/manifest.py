@@ -11,8 +11,9 @@ from pagemoe.options import LoraConfig
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.files import sync_folder, write_durably
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # only a run that holds an adapter needs it; any other is written as version 1
 MANIFEST_FILE, PAGES_FOLDER, METRICS_FILE = "pagemoe-run.json", "pages", "metrics.jsonl"
+ADAPTER_FOLDER = "adapter"
 MARKER_FILE, LOCK_FILE = ".pagemoe-run", ".lock"  # the marker claims a folder before its first save
 MODEL_KINDS = ("weights", "adapters", "trunk")  # the rest, "state" and "trunk-state", only resuming needs
 
@@ -44,6 +45,7 @@ class Manifest:
     lora: LoraConfig | None
     files: dict[str, FileRecord]
     training: dict[str, Any]
+    adapter: str | None = None  # the checksum of the PEFT adapter that was trained on top of, which the run holds
 
 
 def is_run(folder: Path) -> bool:
@@ -68,6 +70,7 @@ def read_manifest(folder: Path) -> Manifest:
             lora=values["lora"] and LoraConfig(**values["lora"]),
             files={name: FileRecord(**record) for name, record in values["files"].items()},
             training=values["training"],
+            adapter=values.get("adapter"),
         )
     except (KeyError, TypeError, AttributeError) as error:
         raise PagemoeError(f"{path} is not a run's manifest: {error}") from error
@@ -76,6 +79,9 @@ def read_manifest(folder: Path) -> Manifest:
 def commit_manifest(folder: Path, manifest: Manifest) -> None:
     """Replace the manifest in one step. The files it names must already be durable."""
     values = json.loads(json.dumps({"pagemoe_run": FORMAT_VERSION, **asdict(manifest)}))
+    if manifest.adapter is None:
+        values["pagemoe_run"] = 1
+        del values["adapter"]
     draft = folder / f"{MANIFEST_FILE}.new"
     write_durably(draft, json.dumps(values | {"checksum": _checksum(values)}).encode())
     draft.replace(folder / MANIFEST_FILE)

@@ -1,18 +1,23 @@
-"""What a `SOURCE` names: a checkpoint, or a run and the checkpoint under it."""
+"""What a `SOURCE` names: a checkpoint, and any run and any PEFT adapter on top of it."""
 
 import os
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pagemoe.checkpoint import folder as folders
-from pagemoe.checkpoint.folder import Checkpoint
+from pagemoe.checkpoint.adapter import Adapter, is_adapter_folder, lora_of, read_settings
+from pagemoe.checkpoint.folder import ADAPTER_CONFIG, Checkpoint, holds_weights
 from pagemoe.checkpoint.gguf.checkpoint import GgufCheckpoint
-from pagemoe.checkpoint.hub import find_folder
+from pagemoe.checkpoint.hub import find_folder, is_hub_id
 from pagemoe.checkpoint.identity import check_identity, fingerprint, resolved
-from pagemoe.checkpoint.manifest import SourceRecord, is_run
+from pagemoe.checkpoint.manifest import ADAPTER_FOLDER, MANIFEST_FILE, Manifest, SourceRecord, is_run, read_manifest
 from pagemoe.checkpoint.run import Run
+from pagemoe.options import LoraConfig
 from pagemoe.pager.errors import PagemoeError
+
+Name = str | os.PathLike[str]  # a path or a hub id
 
 
 @dataclass(frozen=True)
@@ -21,30 +26,106 @@ class Source:
     hub_id: str | None = None
     run: Run | None = None
     identity: dict[str, Any] | None = None
+    adapter: Adapter | None = None
 
     def fingerprint(self) -> list[Any]:
-        return [fingerprint(self.checkpoint), self.run and [r.checksum for r in self.run.manifest.files.values()]]
+        saved = self.run and [record.checksum for record in self.run.manifest.files.values()]
+        return [fingerprint(self.checkpoint), saved, *self.adapter_identity()]
+
+    def adapter_identity(self) -> list[str]:
+        return [self.adapter.checksum] if self.adapter else []
+
+    def tokenizer(self) -> Any:
+        """An adapter that brings a tokenizer was trained with it."""
+        if self.adapter is not None and self.adapter.tokenizer_files:
+            return folders.load_tokenizer(self.adapter.folder, self.checkpoint.config)
+        return folders.load_tokenizer(self.checkpoint.folder)
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
     return GgufCheckpoint(path) if path.is_file() else Checkpoint(path)
 
 
-def open_source(source: str | os.PathLike[str], revision: str | None = None) -> Source:
+def open_source(source: Name, revision: str | None = None, adapter: Name | None = None) -> Source:
+    given = None if adapter is None else Adapter(find_folder(adapter))
     folder = find_folder(source, revision)
+    if is_run(folder) or not is_adapter_folder(folder):
+        return _with_adapter(_open_base(source, folder), given)
+    if holds_weights(folder):
+        return _with_adapter(_open_base(source, folder), given or Adapter(folder))
+    if given is not None:
+        raise PagemoeError(f"{folder} is an adapter itself; export it merged, and apply the other adapter to that")
+    own = Adapter(folder)
+    base, revision = _base_of(own)
+    return _with_adapter(_open_base(base, find_folder(base, revision)), own)
+
+
+def lora_in(source: Name, revision: str | None, adapter: Name | None) -> LoraConfig | None:
+    """The rank and alpha of the adapters that `open_source` would give, found without downloading weights."""
+    folder = Path(source).expanduser()
+    if (folder / MANIFEST_FILE).exists() and (saved := read_manifest(folder).lora) is not None:
+        return saved
+    if adapter is not None:
+        folder = find_folder(adapter, weights=False)
+    elif is_run(folder):
+        folder /= ADAPTER_FOLDER
+    elif is_hub_id(source) and ":" not in str(source):
+        folder = find_folder(source, revision, weights=False)
+    return lora_of(read_settings(folder)) if is_adapter_folder(folder) else None
+
+
+def adapter_of_run(folder: Path, manifest: Manifest) -> Adapter | None:
+    if manifest.adapter is None:
+        return None
+    adapter = Adapter(folder / ADAPTER_FOLDER)
+    if adapter.checksum != manifest.adapter:
+        raise PagemoeError(f"{adapter.folder} is damaged: it is not the adapter that the run was trained on top of")
+    return adapter
+
+
+def _open_base(name: Name, folder: Path) -> Source:
     if not is_run(folder):
-        return Source(open_checkpoint(folder), None if Path(source).expanduser().exists() else str(source))
+        return Source(open_checkpoint(folder), str(name) if is_hub_id(name) else None)
     run = Run(folder)
     record = run.manifest.source
     if record is None:
         raise PagemoeError(f"{folder} was saved from a module of your own; open it with Trainer.load")
     checkpoint = open_checkpoint(find_original(folder, record))
-    return Source(checkpoint, record.hub_id, run, check_identity(checkpoint, record.files, record.files))
+    identity = check_identity(checkpoint, record.files, record.files)
+    return Source(checkpoint, record.hub_id, run, identity, adapter_of_run(folder, run.manifest))
+
+
+def _with_adapter(source: Source, adapter: Adapter | None) -> Source:
+    if adapter is None or (source.adapter is not None and source.adapter.checksum == adapter.checksum):
+        return source
+    if source.run is not None and (source.adapter is not None or source.run.manifest.lora is not None):
+        raise PagemoeError(
+            f"{source.run.folder} has adapters of its own; export it merged, and apply the other adapter to that"
+        )
+    folder = source.checkpoint.folder
+    if source.run is None and is_adapter_folder(folder) and not folder.samefile(adapter.folder):
+        warnings.warn(f"{adapter.folder} is applied in place of the adapter in {folder}", stacklevel=5)
+    return replace(source, adapter=adapter)
+
+
+def _base_of(adapter: Adapter) -> tuple[Name, str | None]:
+    """And its revision. A relative path is tried from here, then from the adapter's folder and from its parent."""
+    name, revision = adapter.settings.get("base_model_name_or_path"), adapter.settings.get("revision")
+    if isinstance(name, str) and name:
+        places = (start / os.path.expanduser(name) for start in (Path(), adapter.folder, adapter.folder.parent))  # noqa: PTH111
+        if (found := next(filter(os.path.exists, places), None)) is not None:
+            return found, None
+        if is_hub_id(name):
+            return name, revision if isinstance(revision, str) else None
+    raise PagemoeError(
+        f"{adapter.folder / ADAPTER_CONFIG} names the base model {name!r:.200}, which is not here; "
+        f"give the base as SOURCE, with --with-adapter {adapter.folder}"
+    )
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Any:
     """The transformers tokenizer of whatever `build_paged` takes, which for a GGUF is made from its metadata."""
-    return folders.load_tokenizer(open_source(source).checkpoint.folder)
+    return open_source(source).tokenizer()
 
 
 def find_original(run: Path, record: SourceRecord) -> Path:

@@ -77,6 +77,7 @@ def _description(model: nn.Module, pagers: list[ExpertPager], trunk: list[Tensor
     layers = [layer for pager in pagers for layer in pager.cache.weights.layers.values()]
     return {
         "checkpoint": [fingerprint(origin.checkpoint) for origin in origins],
+        "adapter": [origin.adapter_checksum for origin in origins],
         "LoRA settings": [origin.lora and asdict(origin.lora) for origin in origins],
         "parameters and buffers": [[list(tensor.shape), str(tensor.dtype)] for tensor in trunk],
         "experts": [[layer.count, repr(layer.layout.specs)] for layer in layers],

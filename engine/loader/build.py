@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from pagemoe.checkpoint import internals
+from pagemoe.checkpoint.adapter_layout import locate_adapter
 from pagemoe.checkpoint.folder import check_supported, usual_type
 from pagemoe.checkpoint.source import Source, open_source
 from pagemoe.checkpoint.stored import check_stored, load_trunk, open_stored, skeleton_for
@@ -26,6 +27,7 @@ from pagemoe.models.attention import attend_in_blocks
 from pagemoe.models.layer import ModelExperts, router_beside
 from pagemoe.models.lora import adapt_attention, adapter_pages, is_adapter
 from pagemoe.models.paged import Provenance
+from pagemoe.models.peft_adapter import PeftAdapter
 from pagemoe.models.quantised_trunk import convert_modules
 from pagemoe.models.restore import restore_source
 from pagemoe.models.sizing import measure_trunk
@@ -54,6 +56,7 @@ def build_paged(
     workdir: str | os.PathLike[str] | None = None,
     remote: Iterable[str] = (),
     revision: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> PagedCausalLM:
     """Load a hub id, a checkpoint folder or a run folder. docs/api.md describes the arguments."""
     return ModelLoader(**locals()).build()
@@ -86,6 +89,7 @@ class ModelLoader:
         workdir: str | os.PathLike[str] | None = None,
         remote: Iterable[str] = (),
         revision: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
     ) -> None:
         check_choice("dispatch", dispatch, DISPATCHES)
         check_choice("trainable", trainable, (*METHODS, None))
@@ -97,7 +101,7 @@ class ModelLoader:
             host_memory=parse_size("host_memory", host_memory),
         )
         self.device, self.trainable = resolve_device(device), trainable
-        self.source = open_source(source, revision)
+        self.source = open_source(source, revision, adapter)
         self.checkpoint = self.source.checkpoint
         check_supported(self.checkpoint.config)
         self.dtype = _choose_dtype(dtype, self.source)
@@ -105,6 +109,10 @@ class ModelLoader:
         self.skeleton = skeleton_for(self.checkpoint, self.dtype)
         self._stored = open_stored(self.skeleton, self.checkpoint, in_phase=self.device.type == "cpu")
         self.layers = self._stored.layers
+        self.adapter: PeftAdapter | None = None
+        if self.source.adapter is not None:
+            layout = locate_adapter(self.skeleton, self.source.adapter)
+            self.adapter = PeftAdapter(layout, self.skeleton, self.layers, self._stored.quantised)
         internals.strip_experts(self.skeleton)
         self._choose_trainable(self.skeleton)
         self._servers = Servers(remote or ())
@@ -130,7 +138,11 @@ class ModelLoader:
             self._plan_for_context()
         else:
             self.planner.adopt(workload, alternatives)
-        model = self._load_trunk()
+        model, run = self._load_trunk(), self.source.run
+        # A save holds weights with the run's own adapter in them. Any other adapter goes on top of the save.
+        on_top = run is not None and run.manifest.adapter is None
+        if self.adapter is not None and not on_top:
+            self.adapter.change_weights(model)
         self._choose_trainable(model)
         self._attach_experts(model)
         speed_up_linears(model)
@@ -147,6 +159,7 @@ class ModelLoader:
             hub_id=self.source.hub_id,
             dtype=self.dtype,
             lora=self.lora,
+            adapter=self.adapter,
             identity=self.source.identity,
             from_run=self.source.run is not None,
             pristine={
@@ -156,8 +169,11 @@ class ModelLoader:
         model.gradient_checkpointing_enable()
         self.pager.guard.parameters.append(model.parameters)
         self.planner.default_training = lambda: Training(trunk=_trainable_specs(model))
-        if self.source.run is not None:
-            restore_source(self.source.run, model)
+        if run is not None:
+            restore_source(run, model)
+        if self.adapter is not None and on_top:
+            self.adapter.change_weights(model)
+            self._mark_trainable(model)
         self._servers.check_weights(self.source)
         return model.eval()
 
@@ -169,9 +185,13 @@ class ModelLoader:
         cache = ExpertCache(budget, self.device, workdir, self.trainable)
         pager = ExpertPager(cache, frozen_trunk=bool(self._stored.quantised) and self.trainable in ("all", None))
         for layer in self.layers:
-            stock, scale = self.skeleton.get_submodule(layer.name), self.lora.scale if self.lora else 0.0
-            maths = internals.maths_of(stock, scale, layer.format)
-            adapters = adapter_pages(layer.index, layer.pages, maths, self.lora) if self.lora else None
+            lora = self.adapter.expert_config(layer, self.lora) if self.adapter else self.lora
+            stock, adapters = self.skeleton.get_submodule(layer.name), None
+            maths = internals.maths_of(stock, lora.scale if lora else 0.0, layer.format)
+            if lora is not None and self.adapter is not None:
+                adapters = self.adapter.expert_pages(layer, maths, lora, cache.workdir)
+            elif lora is not None:
+                adapters = adapter_pages(layer.index, layer.pages, maths, lora)
             pager.add(layer.index, layer.pages, maths, dispatch, adapters)
         self._servers.attach(pager)
         return pager
@@ -189,8 +209,13 @@ class ModelLoader:
             return model.to(self.device)
 
     def _choose_trainable(self, model: PreTrainedModel) -> None:
+        if self.adapter is not None:
+            self.adapter.add_modules(model)
         if self.lora is not None:
             adapt_attention(model, self.lora)
+        self._mark_trainable(model)
+
+    def _mark_trainable(self, model: PreTrainedModel) -> None:
         routers = (router_beside(model, layer.name) for layer in self.layers)
         routing = {id(parameter) for router in routers if router for parameter in router.parameters()}
         for name, parameter in model.named_parameters():
@@ -229,9 +254,11 @@ def _choose_lora(lora: LoraConfig | None, trainable: str | None, source: Source)
     if lora is not None:
         check_type("lora", lora, LoraConfig)
     saved = source.run.manifest.lora if source.run else None
+    if saved is None and source.adapter is not None and trainable == "lora":  # the adapter goes on training
+        saved = replace(source.adapter.lora, seed=lora.seed if lora else LoraConfig.seed)
     if saved is not None:
         if lora is not None and (lora.rank, lora.alpha) != (saved.rank, saved.alpha):
-            raise PagemoeError(f"this run's adapters have rank {saved.rank} and alpha {saved.alpha:g}; keep those")
+            raise PagemoeError(f"this source's adapters have rank {saved.rank} and alpha {saved.alpha:g}; keep those")
         return saved
     if lora is not None and trainable != "lora":
         raise PagemoeError('a LoRA configuration needs trainable="lora"')

@@ -1,6 +1,5 @@
-"""Getting a trained model out: as a standard checkpoint, or as an adapter for PEFT."""
+"""Getting a trained model out: as a standard checkpoint."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +13,9 @@ from pagemoe.checkpoint.folder import Checkpoint
 from pagemoe.checkpoint.identity import check_identity
 from pagemoe.checkpoint.manifest import SourceRecord
 from pagemoe.checkpoint.source import find_original
-from pagemoe.checkpoint.template import PublishedNames, Template, config_files
+from pagemoe.checkpoint.template import Template, config_files
 from pagemoe.checkpoint.writing import SHARD_BYTES, Progress, distinct_state, new_folder, write_weights
-from pagemoe.experts.maths import LORA_A, LORA_B
-from pagemoe.experts.module import ExpertsModule, experts_in
+from pagemoe.experts.module import experts_in
 from pagemoe.kernels.precision import at_least_fp32
 from pagemoe.models.lora import LoraLinear, is_adapter
 from pagemoe.models.paged import PagedModel
@@ -26,15 +24,11 @@ from pagemoe.options import LoraConfig
 from pagemoe.pager.buffers import aligned_bytes
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.files import write_durably
-from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout, Tensors
 from pagemoe.pager.origins import Origin
 from pagemoe.pager.reader import StoredTensor
-from pagemoe.pager.writer import TensorWriter
 from pagemoe.torch_internals import version_of
 from pagemoe.units import parse_size
-
-_PEFT_PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True)
@@ -122,7 +116,7 @@ def _read_page(origin: Origin, layout: PageLayout, device: torch.device) -> Tens
 
 def write_small_files(model: PagedModel, folder: Path, source: Checkpoint, template: Template) -> None:
     """The tokenizer's files, and the configs of `source` as they are true of this model."""
-    files = model.provenance.checkpoint.small_files()
+    files = model.provenance.small_files()
     files |= config_files(
         model, model.provenance.checkpoint.config, source, template, experts_in(model)[0].anchor.dtype
     )
@@ -159,68 +153,12 @@ def base_trunk(model: PagedModel) -> dict[str, Tensor]:
 
 
 def check_only_adapted(model: PagedModel) -> LoraConfig:
-    lora = model.provenance.lora
+    """The model's usual rank and alpha. Raises unless adapters are all that sets it apart from its checkpoint."""
+    origin = model.provenance
+    lora = origin.lora or (origin.adapter.source.lora if origin.adapter else None)
     if lora is None:
         raise PagemoeError("this model has no adapters; train with --trainable lora, or export it whole")
-    changed = [n for n, p in model.named_parameters() if model.provenance.pristine.get(n) not in (None, version_of(p))]
+    changed = [n for n, p in model.named_parameters() if origin.pristine.get(n) not in (None, version_of(p))]
     if changed or model.pager.cache.weights.versions:
         raise PagemoeError("this run changed base weights too, which an adapter cannot hold; export it whole")
     return lora
-
-
-def export_adapter(model: PagedModel, folder: Path) -> None:
-    lora = check_only_adapted(model)
-    names = PublishedNames(model, model.provenance.checkpoint.config)
-    linears = {name: module for name, module in model.named_modules() if isinstance(module, LoraLinear)}
-    stacks = {name: module for name, module in model.named_modules() if isinstance(module, ExpertsModule)}
-    dense = {
-        f"{_PEFT_PREFIX}{names.of(n)}.{ab}.weight": getattr(m, ab)
-        for n, m in linears.items()
-        for ab in ("lora_A", "lora_B")
-    }
-    specs = {key: Spec.of(tensor) for key, tensor in dense.items()}
-    for name, module in stacks.items():
-        layout = model.pager.cache.adapters.layers[module.layer].layout.specs
-        empty = {key: torch.empty((module.num_experts, *spec.shape), device="meta") for key, spec in layout.items()}
-        specs |= {
-            key: Spec(tuple(t.shape), torch.float32) for key, t in _as_peft(names.of(name), module, empty).items()
-        }
-    settings = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": _adapter_base(model),
-        "r": lora.rank,
-        "lora_alpha": lora.alpha,
-        "inference_mode": True,
-        "target_modules": list(map(names.common, linears)),
-        "target_parameters": [
-            f"{names.common(name)}.{p}" for name, module in stacks.items() for p in module.local.maths.projections
-        ],
-    }
-    with new_folder(folder) as draft, model.pager.cache.in_use():
-        writer = TensorWriter(draft / "adapter_model.safetensors", specs, checksums=False)
-        for key, tensor in dense.items():
-            writer.append(key, tensor)
-        for name, module in stacks.items():
-            for key, tensor in _as_peft(names.of(name), module, module.stacked(model.pager.cache.adapters)).items():
-                writer.append(key, tensor)
-        writer.finish()
-        write_durably(draft / "adapter_config.json", json.dumps(settings, indent=2).encode())
-
-
-def _adapter_base(model: PagedModel) -> str:
-    """transformers cannot load a store, so PEFT is sent to the checkpoint that the store was built from."""
-    store = model.provenance.checkpoint.store
-    if store is not None and store.source is not None:
-        return store.source["hub_id"] or store.source["path"]
-    return model.provenance.hub_id or model.name_or_path
-
-
-def _as_peft(name: str, module: ExpertsModule, stacked: Tensors) -> Tensors:
-    """PEFT wraps the module once for each parameter. It keeps A by expert then rank, and B by rank then expert."""
-    found = {}
-    for wrapper, projection in zip(("base_layer.", ""), module.local.maths.projections, strict=True):
-        prefix = f"{_PEFT_PREFIX}{name}.{wrapper}"
-        found[prefix + "lora_A.weight"] = stacked[projection + LORA_A].flatten(0, 1)
-        found[prefix + "lora_B.weight"] = stacked[projection + LORA_B].permute(1, 2, 0).flatten(1)
-    return found

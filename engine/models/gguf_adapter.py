@@ -37,6 +37,9 @@ def export_gguf_adapter(model: PagedModel, path: Path) -> None:
     import gguf
 
     alpha, checkpoint = check_only_adapted(model).alpha, model.provenance.checkpoint
+    loaded = model.provenance.adapter
+    for name in (*loaded.folded, *loaded.layout.replaced) if loaded else ():
+        raise PagemoeError(f"the adapter changes {name}, which a GGUF adapter of pagemoe's cannot; export it whole")
     layout = checkpoint.layout if isinstance(checkpoint, GgufCheckpoint) else Layout(model.config)
     with model.pager.cache.in_use(), torch.no_grad():
         planned = dict(_tensors(model, layout, alpha, shapes_only=True))

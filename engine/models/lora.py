@@ -1,6 +1,6 @@
 """Low-rank adapters: parameters on attention's projections, and pages for the experts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -44,30 +44,45 @@ def is_adapter(name: str) -> bool:
     return name.endswith((".lora_A", ".lora_B"))
 
 
+def is_adaptable(module: nn.Module) -> bool:
+    return type(module) in _PLAIN
+
+
+def adapt_linear(linear: Any, a: Tensor, b: Tensor, scale: float) -> None:
+    linear.__class__ = quantised_class(LoraLinear) if isinstance(linear, QuantisedLinear) else LoraLinear
+    linear.lora_A, linear.lora_B, linear.lora_scale = nn.Parameter(a), nn.Parameter(b), scale
+
+
 def adapt_attention(model: nn.Module, config: LoraConfig) -> None:
+    """A projection that has an adapter already keeps it."""
     for name, linear in dict(_attention_projections(model)).items():
-        linear.__class__ = quantised_class(LoraLinear) if isinstance(linear, QuantisedLinear) else LoraLinear
-        down = _random_down(config.rank, linear.in_features, config.seed, name)
-        linear.lora_A = nn.Parameter(down.to(linear.weight.device))
-        linear.lora_B = nn.Parameter(linear.lora_A.new_zeros(linear.out_features, config.rank))
-        linear.lora_scale = config.scale
+        down = _random_down(config.rank, linear.in_features, config.seed, name).to(linear.weight.device)
+        adapt_linear(linear, down, down.new_zeros(linear.out_features, config.rank), config.scale)
 
 
-def adapter_pages(index: int, weights: LayerPages, maths: ExpertMaths, config: LoraConfig) -> LayerPages:
+def adapter_pages(
+    index: int,
+    weights: LayerPages,
+    maths: ExpertMaths,
+    config: LoraConfig,
+    overwrite: Callable[[int, Tensors], None] = lambda expert, page: None,
+) -> LayerPages:
+    def fill(expert: int, page: Tensors) -> None:
+        _initialise(config.seed, index, expert, page)
+        overwrite(expert, page)
+
     specs = {}
     for name in maths.projections:
         outputs, inputs = maths.shape(weights.layout.specs, name)
         specs[name + LORA_A] = Spec((config.rank, inputs), torch.float32)
         specs[name + LORA_B] = Spec((outputs, config.rank), torch.float32)
-    return LayerPages(
-        PageLayout(specs), weights.count, lambda e: ComputedPage(partial(_initialise, config.seed, index, e))
-    )
+    return LayerPages(PageLayout(specs), weights.count, lambda expert: ComputedPage(partial(fill, expert)))
 
 
 def _attention_projections(model: nn.Module) -> Iterator[tuple[str, Any]]:
     for prefix, module in model.named_modules():
         if prefix.endswith(("attn", "attention")) or type(module).__name__.endswith("Attention"):
-            yield from ((name, m) for name, m in module.named_modules(prefix=prefix) if type(m) in _PLAIN)
+            yield from ((name, m) for name, m in module.named_modules(prefix=prefix) if is_adaptable(m))
 
 
 def _random_down(rank: int, inputs: int, *seed: int | str) -> Tensor:

@@ -12,6 +12,7 @@ from pagemoe.checkpoint import internals
 from pagemoe.checkpoint.folder import Checkpoint
 from pagemoe.experts.module import experts_in
 from pagemoe.experts.pager import ExpertPager
+from pagemoe.models.peft_adapter import PeftAdapter
 from pagemoe.models.recompute import checkpointed_layer
 from pagemoe.options import LoraConfig
 
@@ -29,10 +30,19 @@ class Provenance:
     hub_id: str | None
     dtype: torch.dtype
     lora: LoraConfig | None
+    adapter: PeftAdapter | None = None
     identity: dict[str, Any] | None = None  # of the checkpoint's files, once known
     from_run: bool = False
     # Each trunk tensor's version counter as the checkpoint gave it. A save keeps those that have moved on.
     pristine: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def adapter_checksum(self) -> str | None:
+        return self.adapter.source.checksum if self.adapter else None
+
+    def small_files(self) -> dict[str, bytes]:
+        files = self.checkpoint.small_files()
+        return self.adapter.source.over(files) if self.adapter else files
 
 
 class PagedModel(Stock):

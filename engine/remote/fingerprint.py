@@ -75,7 +75,7 @@ def _recipe(layer: ExpertLayer) -> bytes:
 def _record_path(layer: ExpertLayer, source: Source) -> Path:
     files = ((name, f.file.size, f.file.modified, f.header_checksum) for name, f in source.checkpoint.files.items())
     saved: Iterable[object] = (source.run.manifest.lora, source.run.manifest.files) if source.run else ()
-    name = repr((str(source.checkpoint.folder.resolve()), layer.index, *files, *saved))
+    name = repr((str(source.checkpoint.folder.resolve()), layer.index, *files, *saved, *source.adapter_identity()))
     return cache_folder() / "fingerprints" / hashlib.sha256(_recipe(layer) + os.fsencode(name)).hexdigest()[:32]
 
 

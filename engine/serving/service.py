@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from pagemoe.chat.prompts import Prompts
-from pagemoe.checkpoint.folder import load_tokenizer
 from pagemoe.checkpoint.writing import Progress
 from pagemoe.decode.cpu.runner import BATCH_SPARE_POSITIONS
 from pagemoe.decode.warm_start import remember, warm_up
@@ -35,7 +34,7 @@ class Service:
     ) -> None:
         """`options` are those of `build_paged`."""
         loader = ModelLoader(source, trainable=None, **options)
-        self.tokenizer = load_tokenizer(loader.checkpoint.folder)
+        self.tokenizer = loader.source.tokenizer()
         longest = getattr(loader.skeleton.config, "max_position_embeddings", None) or CONTEXT
         context = max_context or min(longest, CONTEXT, cache_tokens or CONTEXT)
         if cache_tokens is not None and cache_tokens < context:

@@ -9,7 +9,7 @@ from pagemoe.checkpoint.hub import find_folder
 from pagemoe.checkpoint.identity import check_identity, source_record
 from pagemoe.checkpoint.manifest import commit_manifest, is_run, read_manifest
 from pagemoe.checkpoint.run import open_saved
-from pagemoe.checkpoint.source import find_original, open_checkpoint
+from pagemoe.checkpoint.source import adapter_of_run, find_original, open_checkpoint, open_source
 from pagemoe.checkpoint.writing import Progress
 from pagemoe.loader.build import ModelLoader
 from pagemoe.pager.errors import PagemoeError
@@ -63,7 +63,11 @@ def point_to_source(run: Path, source: str | os.PathLike[str]) -> None:
 
 
 def _checkpoint_tensors(folder: Path, findings: Findings) -> Iterable[StoredTensor]:
-    tensors = open_checkpoint(folder).tensors.values()
+    source = open_source(folder)
+    tensors = [
+        *source.checkpoint.tensors.values(),
+        *(source.adapter.weights.tensors.values() if source.adapter else ()),
+    ]
     findings.attempt(lambda: ModelLoader(folder, "cpu").check_trunk())
     return tensors
 
@@ -81,6 +85,7 @@ def _run_tensors(folder: Path, findings: Findings) -> Iterable[StoredTensor]:
             break
     if (source := manifest.source) is not None:
         findings.attempt(lambda: check_identity(open_checkpoint(find_original(folder, source)), source.files, {}))
+    findings.attempt(adapter_of_run, folder, manifest)
     findings.problems += problems
     return tensors
 

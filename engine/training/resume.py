@@ -32,6 +32,8 @@ def view_for(run: Run, optimizer: PagedOptimizer) -> SavedView:
     lora, saved = view.built.provenance.lora, run.files("trunk")[0][1]
     if (run.manifest.lora and run.manifest.lora.scale) != (lora and lora.scale):
         raise PagemoeError(f"{run.folder} has other LoRA settings than this model; build the model from the run")
+    if run.manifest.adapter != view.built.provenance.adapter_checksum:
+        raise PagemoeError(f"{run.folder} was not trained on top of this model's adapter; use the run as the source")
     for name in sorted(view.changed() - saved.keys()):
         if not name.startswith(WRAPPER):
             raise PagemoeError(f"this model has changed {name}, which {run.folder} has not; use the run as the source")

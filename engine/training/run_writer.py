@@ -10,6 +10,7 @@ import filelock
 
 from pagemoe.checkpoint.identity import check_unchanged, identify, source_record
 from pagemoe.checkpoint.manifest import (
+    ADAPTER_FOLDER,
     LOCK_FILE,
     MANIFEST_FILE,
     MARKER_FILE,
@@ -148,13 +149,16 @@ class RunWriter:
         origin = model.provenance
         check_unchanged(origin.checkpoint, at_path=True)  # a run is of no use without the source that it names
         if not self._files:  # so that transformers finds the tokenizer in the run too
-            for name, content in origin.checkpoint.small_files().items():
+            for name, content in origin.small_files().items():
                 write_durably(self.folder / name, content)
+            if origin.adapter is not None:
+                origin.adapter.source.copy_to(self.folder / ADAPTER_FOLDER)
+                sync_folder(self.folder)
             sync_folder(self.folder.parent)
         origin.identity = origin.identity or identify(origin.checkpoint)
         source = source_record(self.folder, origin.checkpoint, origin.hub_id, origin.identity)
         dtype = str(experts_in(model)[0].anchor.dtype).removeprefix("torch.")
-        return replace(manifest, source=source, dtype=dtype, lora=origin.lora)
+        return replace(manifest, source=source, dtype=dtype, lora=origin.lora, adapter=origin.adapter_checksum)
 
     def _write_pages(
         self, pagers: list[ExpertPager], versions: Versions, kept_files: dict[str, FileRecord]

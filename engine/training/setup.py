@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from pagemoe.checkpoint.folder import load_tokenizer
 from pagemoe.checkpoint.manifest import MANIFEST_FILE, Manifest, read_manifest
+from pagemoe.checkpoint.source import lora_in
 from pagemoe.data import Dataset, load_dataset
 from pagemoe.experts.parallel import ALONE, ParallelContext
 from pagemoe.loader.build import ModelLoader
@@ -56,13 +56,13 @@ class TrainingRequest:
     parallel: ParallelContext = ALONE
 
 
-def recipe_for(source: str | os.PathLike[str], settings: Mapping[str, Any]) -> Recipe:
-    """A source that is a LoRA run gives its own rank and alpha as the defaults."""
+def recipe_for(source: str | os.PathLike[str], settings: Mapping[str, Any], options: Mapping[str, Any]) -> Recipe:
+    """A source that has adapters gives their rank and alpha as the defaults. `options` are the model's."""
     for name in ("lora_rank", "lora_alpha"):
         if name in settings and settings.get("trainable") != "lora":  # or every weight would train
             raise PagemoeError(f"--{name.replace('_', '-')} needs --trainable lora; add that, or leave it out")
-    folder = Path(source).expanduser()
-    lora = read_manifest(folder).lora if (folder / MANIFEST_FILE).exists() else None
+    continues = settings.get("trainable") == "lora"
+    lora = lora_in(source, options.get("revision"), options.get("adapter")) if continues else None
     inherited: dict[str, Any] = {"lora_rank": lora.rank, "lora_alpha": lora.alpha} if lora else {}
     return Recipe(**{**inherited, **settings})
 
@@ -122,11 +122,11 @@ class TrainingSetup:
         self.recipe = (
             _resumed_recipe(request.settings, self.notes)
             if self.saved
-            else recipe_for(request.source, request.settings)
+            else recipe_for(request.source, request.settings, request.model_options)
         )
         self._options = _model_options(request, self.saved)
         self.loader = loader_for(request.source, self.recipe, self._options, self.parallel)
-        self.tokenizer = load_tokenizer(self.loader.checkpoint.folder)
+        self.tokenizer = self.loader.source.tokenizer()
         self.cost = cost_of(self.loader, self.recipe)
         self.data, self.held_out = self._load_data()
         self.recipe = _completed(self.recipe, self.loader.skeleton, len(self.data))

@@ -64,7 +64,7 @@ def test_verify_lists_every_missing_or_truncated_file(run):
 
 
 def test_a_newer_format_asks_for_a_newer_release(run):
-    (run / "pagemoe-run.json").write_text(json.dumps(manifest_of(run) | {"pagemoe_run": 2}))
+    (run / "pagemoe-run.json").write_text(json.dumps(manifest_of(run) | {"pagemoe_run": 3}))
     assert "newer pagemoe" in cli("generate", run, "--prompt", "a").refusal
 
 
