@@ -33,6 +33,7 @@ class Subject:
     """A model with few slots, so that reads and spills are always under way."""
 
     def __init__(self, source: Path, *, trainer: bool = False, **settings: object) -> None:
+        self.source = source
         self.model = pagemoe.build_paged(source, "cpu", resident="25%")
         config = pagemoe.TrainConfig(lr=1e-3, **settings)  # type: ignore[arg-type]
         self.trainer = pagemoe.Trainer(self.model, config) if trainer else None
@@ -62,6 +63,13 @@ def inference(subject: Subject, twin: Subject, interrupt: Callable[[Work], bool]
     cut = interrupt(getattr(subject, name))
     assert torch.equal(getattr(subject, name)(), getattr(twin, name)())
     return "stopped" if cut else "too late"
+
+
+def first_reply(subject: Subject, twin: Subject, interrupt: Callable[[Work], bool]) -> str:
+    """A new model fills its slots, and finds out which fast paths suit it."""
+    subject.model.pager.close()
+    subject.model = Subject(subject.source).model
+    return inference(subject, twin, interrupt, "generate")
 
 
 def backward(subject: Subject, twin: Subject, interrupt: Callable[[Work], bool]) -> str:
@@ -103,6 +111,7 @@ def train_step(subject: Subject, twin: Subject, interrupt: Callable[[Work], bool
 CASES: dict[str, tuple[Callable[..., str], dict[str, object]]] = {
     "forward": (lambda *given: inference(*given, "logits"), {}),
     "generate": (lambda *given: inference(*given, "generate"), {}),
+    "first generate": (first_reply, {}),
     "backward": (backward, {}),
     "optimiser step": (optimiser_step, {}),
     "train_step": (train_step, {"trainer": True}),

@@ -1,6 +1,7 @@
 """Granite on a machine that is in the way: a busy disk, a cold start, and a busy neighbour."""
 
 import argparse
+import itertools
 import os
 import pty
 import subprocess
@@ -9,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from statistics import median
+from unittest import mock
 
 from common import QUESTION, Result, granite_folder, pagemoe, print_table, run_cases, run_json, scratch
 from cpu_speed import EXPERT_BYTES, as_chat, disk_limit
@@ -52,7 +54,7 @@ def start_up(options: argparse.Namespace) -> None:
             words = [sys.executable, "-m", "pagemoe", "generate", granite_folder(), "--prompt", "Hi", "--json"]
             words += ["--max-new-tokens", 2, "--resident", resident]
             runs = [run_json(*words, environment={"XDG_CACHE_HOME": str(cache)}) for _ in range(1 + options.repeats)]
-        later = (median(run[key] for run in runs[1:]) for key in ("wall_s", "peak_rss_mib"))
+        later = median(run["wall_s"] for run in runs[1:]), max(run["peak_rss_mib"] for run in runs[1:])
         rows.append([resident, runs[0]["wall_s"], runs[0]["peak_rss_mib"], *later, _first_output(words)])
     print_table(["Resident", "First", "Peak RSS, MiB", "Later", "Peak RSS, MiB", "First progress"], rows)
 
@@ -79,7 +81,7 @@ def _busy_process() -> Iterator[None]:
 
 
 def neighbour(options: argparse.Namespace) -> None:
-    """tok/s alone, and beside one process that never rests"""
+    """tok/s alone and beside one process that never rests; and the same with OpenMP's defaults fixed"""
     prompt = as_chat(" ".join([QUESTION] * 45))
 
     def demo() -> list[float]:
@@ -92,13 +94,16 @@ def neighbour(options: argparse.Namespace) -> None:
         return [found["prefill_tok_s"], found["decode_tok_s"]]
 
     rows = []
-    for names, work in ((["The demo's training"], demo), (["Granite's prefill", "Granite's decoding"], granite)):
+    fixed = {"GOMP_SPINCOUNT": "300000", "NUMBA_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
+    works = {"demo": (["The demo"], demo), "granite": (["Granite's prefill", "Granite's decoding"], granite)}
+    for names, work in map(works.__getitem__, options.work):
         speeds = []
-        for company in (nullcontext, _busy_process):
-            with company():
+        for company, environment in itertools.product((nullcontext, _busy_process), ({}, fixed)):
+            with company(), mock.patch.dict(os.environ, environment):
                 speeds.append(work())
-        rows += [[name, alone, beside, alone / beside] for name, alone, beside in zip(names, *speeds, strict=True)]
-    print_table(["Work", "Alone", "Beside", "Times slower"], rows)
+        for name, alone, alone_fixed, beside, beside_fixed in zip(names, *speeds, strict=True):
+            rows.append([name, round(alone), alone / beside, round(alone_fixed), alone_fixed / beside_fixed])
+    print_table(["Work", "Alone", "Times slower beside it", "Alone, fixed", "Times slower, fixed"], rows)
 
 
 if __name__ == "__main__":
@@ -107,4 +112,5 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", type=int, default=48, help="to decode")
     parser.add_argument("--steps", type=int, default=30, help="of the demo")
     parser.add_argument("--resident", nargs="+", default=["25%", "100%"], help="for the start-up")
+    parser.add_argument("--work", nargs="+", default=["demo", "granite"], help="beside the neighbour")
     run_cases(parser, busy_disk, start_up, neighbour)

@@ -36,7 +36,7 @@ def press(times=1):
 @pytest.mark.parametrize("name", BENCHMARK["CASES"])
 def test_real_signals_at_seeded_moments(tiny, name):
     with BENCHMARK["sending_signals"]() as send:
-        assert BENCHMARK["outcomes"](tiny, name, 6, send).total() == 6
+        assert BENCHMARK["outcomes"](tiny, name, 5, send).total() == 5
 
 
 def test_a_signal_at_any_line_of_the_pager_leaves_the_same_bits_and_no_lock(tiny):

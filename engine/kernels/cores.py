@@ -12,13 +12,14 @@ import os
 import sys
 import threading
 import time
+from collections import deque
 from pathlib import Path
 
 import psutil
 
-_LOOK_SECONDS = 0.25  # the system counts CPU time in ticks of 10 ms
+_LOOK_SECONDS = 0.2  # the system counts CPU time in ticks of 10 ms
 _BUSY_SHARE = 0.35  # of a core. A busy program gets only half of one that it shares with a thread of ours
-_CALM_LOOKS = 2  # in a row, before cores are taken back
+_LOOKS = 3  # in a row must agree before anything changes, so that a short burst costs nothing
 _COUNT_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 _WAIT_VARIABLES = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")
 
@@ -54,7 +55,8 @@ class Cores:
         self._cpus = own_cpus()
         self.allowed = self.spare = min(len(self._cpus), quota() or len(self._cpus))
         self._user_counts = any(name in os.environ for name in _COUNT_VARIABLES)
-        self._looked, self._others, self._calm = time.monotonic(), self._others_seconds(), 0
+        self._looked, self._others = time.monotonic(), self._others_seconds()
+        self._seen = deque([self.spare], _LOOKS)
         self._looking = threading.Lock()
         self._sleepers: threading.Event | None = None  # set to let threads spin again
 
@@ -75,10 +77,9 @@ class Cores:
         try:
             others = self._others_seconds()
             taken = max(0, math.ceil((others - self._others) / (now - self._looked) - _BUSY_SHARE))
-            spare = max(1, min(self.allowed, len(self._cpus) - taken))
-            self._looked, self._others, self._calm = now, others, (self._calm + 1) * (spare > self.spare)
-            if spare < self.spare or self._calm >= _CALM_LOOKS:
-                self.spare, self._calm = spare, 0
+            self._looked, self._others = now, others
+            self._seen.append(max(1, min(self.allowed, len(self._cpus) - taken)))
+            self.spare = min(max(self.spare, min(self._seen)), max(self._seen))
             self._let_spin(threads <= self.spare or any(name in os.environ for name in _WAIT_VARIABLES))
         finally:
             self._looking.release()

@@ -53,15 +53,16 @@ gnu = pytest.mark.skipif(module._gnu_openmp() is None, reason="torch uses anothe
 
 
 @gnu
-def test_kernels_give_way_at_once_and_come_back_when_it_stays_calm(machine):
+def test_kernels_give_way_to_lasting_load_and_come_back_when_it_stays_calm(machine):
     cores, threads, before = Cores(), torch.get_num_threads(), set(threading.enumerate())
-    found = [machine.second(cores, busy) for busy in (0.1, 0.5, 3, 20, 0)]
+    assert {machine.second(cores, busy) for busy in (0.1, 6, 6, 0.2, 0.5, 3)} == {(8, True)}
+    found = [machine.second(cores, busy) for busy in (20, 20, 20, 0, 0)]
     (keeper,) = set(threading.enumerate()) - before
     found.append(machine.second(cores, 0))
-    assert found == [(8, True), (7, False), (5, False), (1, False), (1, False), (8, True)]
+    assert found == [(7, False), (5, False), (1, False), (1, False), (1, False), (8, True)]
     keeper.join(60)
     assert not keeper.is_alive() and torch.get_num_threads() == threads
-    assert machine.second(cores, 3, threads=4) == (4, True)
+    assert {machine.second(cores, 3, threads=4) for _ in range(4)} == {(4, True)}
 
 
 @pytest.mark.parametrize("name", ["OMP_WAIT_POLICY", "GOMP_SPINCOUNT"])
@@ -70,7 +71,7 @@ def test_a_users_own_settings_stand(machine, name):
     os.environ.clear()
     os.environ.update(settings := {"MKL_NUM_THREADS": "8", name: "1"})
     (cores := Cores()).keep_torch_to_quota()
-    assert machine.second(cores, 5) == (8, True) and os.environ == settings
+    assert {machine.second(cores, 7) for _ in range(4)} == {(8, True)} and os.environ == settings
 
 
 @pytest.mark.parametrize(("allowed", "environment"), [(2, {"OMP_NUM_THREADS": "2"}), (8, {}), (None, {})])
