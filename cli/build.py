@@ -112,8 +112,9 @@ def _plan_generating(model: "PagedCausalLM", show: Show) -> dict[str, Any]:
     show(f"The disk reads {format_size(estimate.disk_bytes_s)}/s. {outlook}")
     path = path_of(model)
     show(f"Decoding runs {path.words}.")
+    blocks = {"fast": list(path.fast), "stock": list(path.stock)}
     generating = _totals(planner.plan) | {"cache_bytes": planner.plan.cache_bytes}
-    return {"generating": generating, "estimate": asdict(estimate), "decoding": path.name}
+    return {"generating": generating, "estimate": asdict(estimate), "decoding": path.name, "blocks": blocks}
 
 
 def _plan_training(loader: "ModelLoader", recipe: Recipe, show: Show) -> dict[str, Any]:

@@ -50,6 +50,16 @@ def member_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
     return module._modules, module._parameters
 
 
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def unshare_tensors(shell: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Give a shallow copy tables of its own, and return them: its parameters, then its buffers."""
+    shell._parameters, shell._buffers = dict(shell._parameters), dict(shell._buffers)
+    return shell._parameters, shell._buffers
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 

@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import logging
+import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -27,6 +29,7 @@ from pagemoe.pager.header import Spec
 from pagemoe.quant.formats import LayerFormat
 
 Step = Callable[[list[Tensor]], list[Tensor]]
+_KERNEL_ADVICE = re.compile("reference PyTorch implementation|fast path is not available|use_mamba_kernels")
 
 
 class Conversion(NamedTuple):
@@ -79,6 +82,16 @@ def quiet() -> Iterator[None]:
             log.set_tqdm_hook(hook)
 
 
+def _not_about_optional_kernels(record: logging.LogRecord) -> bool:
+    return not _KERNEL_ADVICE.search(str(record.msg))
+
+
+def hide_kernel_advice(stock: type) -> None:
+    """transformers tells users to install GPU kernels for delta nets, Mamba and convolutions. We have our own."""
+    for name in ("transformers.integrations.hub_kernels", stock.__module__):
+        logging.getLogger(name).addFilter(_not_about_optional_kernels)
+
+
 def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype, *, towers: bool = False) -> Any:
     """The stock model on the meta device. A vision-language model is left with only what text needs."""
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -87,6 +100,7 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype, *, towers: bool
         model = build_whole_skeleton(config, dtype)
     else:
         raise PagemoeError(f"{config.model_type} is not a causal language model")
+    hide_kernel_advice(type(model))
     if not towers:
         remove_towers(model)
     return model

@@ -3,7 +3,8 @@
 import importlib.util
 from typing import NamedTuple
 
-from pagemoe.decode.structure import FAMILIES, has_known_layers, structure_of, watch
+from pagemoe.decode import blocks
+from pagemoe.decode.watch import watch
 from pagemoe.experts.maths import swiglu
 from pagemoe.experts.module import experts_in
 from pagemoe.experts.pager import ExpertPager
@@ -13,20 +14,33 @@ from pagemoe.models.paged import PagedModel
 from pagemoe.quant.codes import OTHER
 
 MOST_SEQUENCES = 16
+# The graphs know one layer: RMSNorm, rotary grouped-query attention, RMSNorm, a softmax router and SwiGLU experts.
+GRAPH_FAMILIES = ("granitemoe", "mixtral", "olmoe", "qwen3_moe")
+_NOT_IN_GRAPHS = ("sliding_window", "clip_qkv", "output_hidden_states", "output_attentions")
+_BLOCK_NAMES: dict[type, str] = {
+    blocks.Norm: "norms",
+    blocks.Attention: "attention",
+    blocks.LatentAttention: "latent attention",
+    blocks.DeltaNet: "gated delta net",
+    blocks.Mamba2: "Mamba-2",
+    blocks.ShortConvolution: "short convolution",
+    blocks.Mlp: "MLP",
+    blocks.Experts: "router and experts",
+}
 _HEAD_SIZES = (16, 32, 64, 128)
 
 
 class Path(NamedTuple):
     name: str
     words: str
+    fast: tuple[str, ...] = ()  # on a CPU, the kinds of block that its kernels run
+    stock: tuple[str, ...] = ()  # and the classes of the modules that they call
 
 
 def path_of(model: PagedModel) -> Path:
     """For a single sequence, under the present plan."""
     if not model.graph_decoding.applies_to(model):
-        with model.pager.cache.in_use():
-            fused = model.fused_decoding.enabled and structure_of(model) is not None
-        return Path("fused", "in fused CPU kernels") if fused else Path("modules", "in transformers' modules")
+        return _on_cpu(model.fused_decoding.decoder_of(model))
     if reason := model.graph_decoding.failure or obstacle(model):
         return Path("modules", f"in transformers' modules, without CUDA graphs, because {reason}")
     if reason := why_piecewise(model.pager, 1):
@@ -34,12 +48,22 @@ def path_of(model: PagedModel) -> Path:
     return Path("graph", "as one CUDA graph a step")
 
 
+def _on_cpu(decoder: blocks.Decoder | None) -> Path:
+    if decoder is None:
+        return Path("modules", "in transformers' modules")
+    every = list(decoder.blocks())
+    fast = tuple(name for kind, name in _BLOCK_NAMES.items() if any(type(block) is kind for block in every))
+    stock = tuple(dict.fromkeys(type(block.module).__name__ for block in every if isinstance(block, blocks.Stock)))
+    others = f"Stock modules: {', '.join(stock)}" if stock else "No block is left to a stock module"
+    return Path("fused", f"in fused CPU kernels. Fast blocks: {', '.join(fast)}. {others}", fast, stock)
+
+
 def obstacle(model: PagedModel) -> str | None:
     """Why no graph can compute this model, if none can."""
     config, layers = model.config, list(model.pager.layers.values())
-    if config.model_type not in FAMILIES:
-        return f"they serve only {', '.join(FAMILIES)}"
-    if not has_known_layers(config):
+    if config.model_type not in GRAPH_FAMILIES:
+        return f"they serve only {', '.join(GRAPH_FAMILIES)}"
+    if any(getattr(config, name, None) for name in _NOT_IN_GRAPHS):
         return "the config asks for a sliding window, clipping or extra outputs"
     if not importlib.util.find_spec("triton"):
         return "Triton is not installed"

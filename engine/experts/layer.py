@@ -1,5 +1,6 @@
 """One layer's experts on this machine, and the seam behind which they may run somewhere else."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Protocol, runtime_checkable
@@ -17,6 +18,7 @@ from pagemoe.experts.executors.token import LoneToken, Token, TokenExecutor, Tok
 from pagemoe.experts.maths import ExpertMaths
 from pagemoe.experts.routing import DROPPED, Routing
 from pagemoe.experts.step import StepContext
+from pagemoe.kernels.matrix import LEAST_WEIGHTS
 from pagemoe.memory.plan import WINDOW
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import Key, PageLayout, Tensors
@@ -54,6 +56,7 @@ class ExpertLayer:
         self.count = cache.weights.layers[index].count
         self.input_size = maths.shape(self.layout.specs, maths.projections[0])[1]
         self.output_size = maths.shape(self.layout.specs, maths.last)[0]
+        self._repays_compiling = math.prod(maths.shape(self.layout.specs, maths.last)) >= LEAST_WEIGHTS
         self.previous = previous
         self.next: ExpertLayer | None = None
         if previous is not None:
@@ -143,6 +146,24 @@ class ExpertLayer:
         assert self._token_kernel is not None
         return drive(self.cache, self.index, TokenExecutor(self._token_kernel, tokens, threads), ahead=ahead)
 
+    # For a compiled loop, which runs published experts by itself and tells of it afterwards.
+
+    def addresses(self) -> list[np.ndarray]:
+        """Of each expert's published weights, and then of any adapters."""
+        return [pool.addresses(self.index) for pool in self.cache.inputs_of(self.index)]
+
+    def publish(self, tokens: Sequence[Token]) -> None:
+        """After a miss. Any expert that a pool holds for good is published now, to spare it a miss of its own."""
+        used = self.held if self.cache.holds_everything else [e for token in tokens for e in token.experts]
+        for pool in self.cache.inputs_of(self.index):
+            pool.publish(self.index, used)
+
+    def note_hits(self, step: StepContext, choices: np.ndarray) -> None:
+        """`choices` is `[tokens, top_k]`."""
+        self.announce_choices(step, choices.ravel().tolist(), len(choices), [])
+        for pool in self.cache.inputs_of(self.index):
+            pool.counters.hits += len(self.last_routed)
+
     def wanted_before(self) -> list[Key]:
         """The pages that a backward pass will want after this layer's."""
         return self.previous.keys(self.previous.last_routed) if self.previous else []
@@ -152,7 +173,7 @@ class ExpertLayer:
     def forward_executor(self, routing: Routing, hidden: Tensor, weights: Tensor) -> Executor[Tensor]:
         if self.is_reference:
             return rectangle.Forward(self.maths, routing, hidden, weights, self.output_size)
-        if routing.is_lone_token and (kernel := self.token_kernel()):
+        if routing.is_lone_token and self._repays_compiling and (kernel := self.token_kernel()):
             return LoneToken(kernel, routing, hidden, weights)
         if uses_tiles(self.maths, self._specs(), routing, hidden):
             from pagemoe.experts.executors import tiled  # it imports Triton
@@ -174,8 +195,9 @@ class ExpertLayer:
         if self.cache.planner.device.type != "cpu" or self.is_reference:
             return None
         known = self._token_kernel
-        if known is None or known.layout is not self.layout or known.dtype != self.dtype:
-            self._token_kernel = known = TokenKernel(self.maths, self.layout, self.dtype)
+        layouts = [pool.layers[self.index].layout for pool in self.cache.inputs_of(self.index)]
+        if known is None or known.layouts != layouts or known.dtype != self.dtype:
+            self._token_kernel = known = TokenKernel(self.maths, layouts, self.dtype)
         return known if known.usable else None
 
     @contextmanager

@@ -21,6 +21,10 @@ class ModelExperts(ExpertsModule):
         self._post_norm = internals.post_norm_of(stock)
         self.router_logits: Tensor | None = None
 
+    @property
+    def has_post_norm(self) -> bool:
+        return self._post_norm is not None
+
     def forward(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         logits, self.router_logits = self.router_logits, None
         if self.pager.step.records is not None and logits is not None:

@@ -9,7 +9,7 @@ from serving_support import random_prompt, stock_tokens
 import pagemoe
 from pagemoe.checkpoint import internals
 from pagemoe.checkpoint.byte_tokenizer import byte_tokenizer
-from pagemoe.decode.structure import watch
+from pagemoe.decode.watch import watch
 from pagemoe.options import SamplingParams
 from pagemoe.serving.generation import generate_text
 from pagemoe.serving.prefix_cache import Prefix

@@ -1,185 +1,177 @@
-"""A decoding step as two kernel calls a layer, in place of the sixty torch calls that transformers makes."""
+"""A decoding step as one compiled call, in place of the sixty torch calls a layer that transformers makes."""
 
-import time
-import weakref
-from functools import partial
-from typing import Any
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from pagemoe.checkpoint import internals
+from pagemoe.checkpoint import cache_layers, internals
+from pagemoe.decode.arguments import is_plain, left_padding
+from pagemoe.decode.blocks import Decoder, Mixer, Stock
 from pagemoe.decode.cpu.linear import untracked
-from pagemoe.decode.cpu.lockstep import TokenPass, in_lockstep
-from pagemoe.decode.route_predictor import guessed
-from pagemoe.decode.structure import Structure, structure_of
-from pagemoe.experts.executors.token import Token
-from pagemoe.kernels.matrix import KINDS, Matrix, cpu_kernels
+from pagemoe.decode.cpu.state import Sequences, Unfit, memory_dtype_of
+from pagemoe.decode.describe.decoder import describe
+from pagemoe.decode.watch import watch
+from pagemoe.kernels import selfcheck
+from pagemoe.kernels.matrix import KINDS, cpu_kernels
 from pagemoe.models.paged import PagedModel
-from pagemoe.quant import codes
 
-_UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", "cache", "past_key_values", "cache_position"}
-_HARMLESS = {"use_cache", "logits_to_keep", "return_dict"}
-_SPARE_POSITIONS = 256
-BATCH_SPARE_POSITIONS = 64  # fewer, since every sequence in a batch holds them
-_DISK_BOUND = 0.2  # of a token's time spent waiting for reads
+if TYPE_CHECKING:  # it imports Numba
+    from pagemoe.decode.cpu.step import Step
+
+BATCH_SPARE_POSITIONS = 64  # fewer than a lone sequence gets, since every one in a batch holds them
+_MOST_SEQUENCES = 32  # of one cache. With more, a matrix library is the faster.
+
+
+@dataclass
+class _Known:
+    """The model as it was last seen."""
+
+    unchanged: Callable[[], bool]
+    decoder: Decoder | None
+    steps: "dict[torch.dtype, Step]" = field(default_factory=dict)  # by the dtype of the recurrent states
+
+    def __post_init__(self) -> None:
+        blocks = list(self.decoder.blocks()) if self.decoder else []
+        self.mixers = [block for block in blocks if isinstance(block, Mixer)]
+        self.has_stock = any(isinstance(block, Stock) for block in blocks)
 
 
 class FusedDecoding:
-    """Takes over a pass of one token that continues a plain KV cache. transformers can still use the cache."""
+    """Takes over a pass of one token for each sequence of a cache. transformers can still use the cache."""
 
     def __init__(self) -> None:
         self.enabled = True
-        self._stalled = 0.0  # the share of recent tokens' time
-        self._sequences: weakref.WeakKeyDictionary[Any, _Sequence | None] = weakref.WeakKeyDictionary()
+        self._lock = threading.Lock()
+        self._known: _Known | None = None
+        self._checked: tuple[object, frozenset[str] | None] = None, None  # the modules, and their look-alikes
+
+    def decoder_of(self, model: PagedModel) -> Decoder | None:
+        """The blocks that it runs, checked, or None if this model decodes through its modules."""
+        known = self._look_at(model)
+        return known and known.decoder
 
     def prepare(self, model: PagedModel) -> None:
-        """Compile the kernels now if this model will need them, so that a reply does not pause at its second token."""
-        with model.pager.cache.in_use():
-            if self.enabled and structure_of(model) is not None:
-                from pagemoe.kernels.cpu.layer import compile_step
-
-                compile_step()
+        """Check and compile now, so that a reply does not pause at its second token."""
+        if not model.training and (known := self._look_at(model)):
+            self._step_of(model, known, torch.float32)
 
     def forward(self, model: PagedModel, arguments: dict[str, Any]) -> Any:
-        """The model's output, or None if this pass is not one for the kernel."""
+        """The model's output, or None if this pass is not one for the kernels."""
         ids, cache = arguments.get("input_ids"), internals.cache_in(arguments)
-        if ids is None or ids.shape != (1, 1) or not ids.is_cpu or cache is None or not is_plain(arguments):
+        if ids is None or ids.shape[1:] != (1,) or not 0 < len(ids) <= _MOST_SEQUENCES or not ids.is_cpu:
             return None
-        logits = self._run(model, [(ids, arguments.get("position_ids"), cache)])
-        return None if logits is None else internals.causal_output(logits[0], cache)
+        if not is_plain(arguments) or not cache_layers.layers_of(cache):
+            return None
+        length = internals.cache_length(cache)
+        positions = _positions(arguments.get("position_ids"), len(ids), length)
+        padding = left_padding(arguments.get("attention_mask"), len(ids), length)
+        if positions is None or padding is None or not length:
+            return None
+        logits = self._run(model, ids[:, 0], [Sequences(cache, positions, padding)])
+        return None if logits is None else internals.causal_output(logits[:, None], cache)
 
     def forward_many(self, model: PagedModel, tokens: list[int], caches: list[Any]) -> Tensor | None:
-        """A token for each of several caches, reading each expert once. Each gets the bits that it would alone."""
-        if model.device.type != "cpu" or model.pager.cache.elsewhere:
+        """A token for each of several caches, reading each weight once. Each gets the bits that it would alone."""
+        if model.pager.cache.elsewhere or not all(map(cache_layers.layers_of, caches)):
             return None
-        logits = self._run(model, [(torch.tensor([[t]]), None, c) for t, c in zip(tokens, caches, strict=True)])
-        return None if logits is None else torch.cat(logits)[:, 0]
-
-    def _run(self, model: PagedModel, inputs: list[tuple[Tensor, Tensor | None, Any]]) -> list[Tensor] | None:
-        if not self.enabled or model.training or not untracked():
-            return None
-        sequences = []
-        for ids, positions, cache in inputs:
-            layers = internals.plain_cache_layers(cache)
-            if not layers or (sequence := self._sequence_of(model, cache, layers, len(inputs) > 1)) is None:
-                return None
-            sequences.append(partial(sequence.step, model, ids, positions, layers))
-        # While the disk sets the pace, a core is better left to the threads that read than to one that spins.
-        threads = cpu_kernels().use_threads(torch.get_num_threads() - (self._stalled > _DISK_BOUND))
-        counters = model.pager.cache.weights.counters
-        start, stalled = time.perf_counter(), counters.stall_seconds
-        with model.pager.cache.in_use():
-            logits = in_lockstep(model.pager.step, [step(threads) for step in sequences], threads)
-        self._stalled += 0.5 * ((counters.stall_seconds - stalled) / (time.perf_counter() - start) - self._stalled)
-        return logits
-
-    def _sequence_of(self, model: PagedModel, cache: Any, layers: list[Any], in_batch: bool) -> "_Sequence | None":
-        sequence = self._sequences.get(cache)
-        if cache not in self._sequences or (sequence is not None and not sequence.owns(layers)):
-            structure = structure_of(model) if layers[0].keys.dtype in KINDS and len(layers[0].keys) == 1 else None
-            fits = structure is not None and len(structure.layers) == len(layers)
-            spare = BATCH_SPARE_POSITIONS if in_batch else max(_SPARE_POSITIONS, cache.get_seq_length() // 4)
-            sequence = self._sequences[cache] = _Sequence(structure, layers, spare) if structure and fits else None
-        return sequence
+        batch = [Sequences(cache, [internals.cache_length(cache)], [0]) for cache in caches]
+        return self._run(model, torch.tensor(tokens, device="cpu"), batch)
 
     def release(self, cache: Any) -> None:
         """Let go of this cache's store, which would otherwise stay alive while transformers extends the cache."""
-        if self._sequences.get(cache) is not None:
-            del self._sequences[cache]
+        for step in self._known.steps.values() if self._known else ():
+            step.release(cache)
+
+    def _run(self, model: PagedModel, ids: Tensor, batch: Sequence[Sequences]) -> Tensor | None:
+        experts = model.pager.cache
+        if model.training or not untracked() or (experts.elsewhere and len(ids) > 1):
+            return None
+        if any(getattr(model.config, name, None) for name in ("output_hidden_states", "output_attentions")):
+            return None
+        if (known := self._look_at(model)) is None or known.decoder is None:
+            return None
+        if not known.decoder.placeholders.isdisjoint(ids.tolist()):
+            return None
+        if known.has_stock and not all(_needs_no_mask(known.decoder, sequences) for sequences in batch):
+            return None
+        if (step := self._step_of(model, known, memory_dtype_of(known.mixers, batch[0].cache.layers))) is None:
+            return None
+        x = known.decoder.embedding(ids).float() * known.decoder.embedding_factor
+        with experts.in_use():
+            try:
+                step.bind(batch, BATCH_SPARE_POSITIONS if len(ids) > 1 else 0)
+            except Unfit:
+                return None
+            threads = cpu_kernels().use_threads(torch.get_num_threads())
+            return step.run(x, batch, model.pager.step, threads, experts.prefetch and not experts.all_loaded)
+
+    def _look_at(self, model: PagedModel) -> _Known | None:
+        if not self.enabled or model.pager.cache.planner.device.type != "cpu":
+            return None
+        with self._lock:
+            if self._known is None or not self._known.unchanged():
+                unchanged = watch(model)
+                self._known = unchanged and _Known(_with_experts(model, unchanged), self._describe(model))
+            return self._known
+
+    def _describe(self, model: PagedModel) -> Decoder | None:
+        if model.dtype not in KINDS or not _worth_running(describe(model)) or cpu_kernels() is None:
+            return None
+        from pagemoe.decode.cpu.check import look_alikes
+        from pagemoe.decode.cpu.lowering import accepts
+
+        if not _worth_running(describe(model, (), accepts)):
+            return None
+        modules = [(name, type(module)) for name, module in model.named_modules()]
+        if self._checked[0] != modules:
+            self._checked = modules, None
+
+            def check() -> None:
+                self._checked = modules, look_alikes(model)
+
+            selfcheck.passes("the CPU's decoding step", check)
+        decoder = None if self._checked[1] is None else describe(model, self._checked[1], accepts)
+        return decoder if _worth_running(decoder) else None
+
+    def _step_of(self, model: PagedModel, known: _Known, memory_dtype: torch.dtype) -> "Step | None":
+        if known.decoder is not None and memory_dtype not in known.steps and memory_dtype in KINDS:
+            from pagemoe.decode.cpu.step import Step
+
+            blocks = *known.decoder.layers, *known.decoder.head
+            known.steps[memory_dtype] = Step(known.decoder, blocks, model.dtype, memory_dtype)
+        return known.steps.get(memory_dtype)
 
 
-def is_plain(arguments: dict[str, Any]) -> bool:
-    others = (value for name, value in arguments.items() if name not in _UNDERSTOOD and name not in _HARMLESS)
-    mask = arguments.get("attention_mask")
-    unmasked = mask is None or (isinstance(mask, Tensor) and mask.dim() == 2 and bool(mask.all()))
-    return unmasked and all(value is None or value is False for value in others)
+def _needs_no_mask(decoder: Decoder, sequences: Sequences) -> bool:
+    """A stock mixer is given one sequence and no mask, so its cache must hold just what it is to see."""
+    return sequences.padding == [0] and tuple(map(cache_layers.window_of, sequences.cache.layers)) == decoder.windows
 
 
-class _Sequence:
-    """The job tables and the KV cache of one sequence. The cache's layers are given views of `_store`."""
+def _worth_running(decoder: Decoder | None) -> bool:
+    """Not if every layer is stock: one pass of the modules then serves a whole batch."""
+    return decoder is not None and not all(isinstance(layer.blocks[0], Stock) for layer in decoder.layers)
 
-    def __init__(self, structure: Structure, layers: list[Any], spare: int) -> None:
-        from pagemoe.kernels.cpu import layer as kernel
 
-        self._kernel, self._structure = kernel, structure  # the structure keeps the weights' memory alive
-        _, key_heads, self._length, size = layers[0].keys.shape
-        capacity = self._length + spare
-        self._store = layers[0].keys.new_empty((2 * len(layers), 1, key_heads, capacity, size))
-        for number, layer in enumerate(layers):  # one layer at a time, so that the cache never exists twice
-            for part, name in enumerate(("keys", "values")):
-                setattr(layer, name, self._store[2 * number + part, :, :, : self._length].copy_(getattr(layer, name)))
-        self._share(layers)
-        first = structure.layers[0]
-        widest = max(max(matrix.shape) for matrix in first.matrices if matrix is not None)
-        self._scratch = np.zeros((kernel.SCRATCH_ROWS, widest), np.float32)
-        self._jobs = [self._job_table(number) for number in range(len(layers))]
-        self._numbers = [np.array(layer.numbers, np.float64) for layer in structure.layers]
-        heads = self._jobs[0][kernel.QUERY, codes.ROWS] // size
-        self._heads = np.tile(Matrix(self._store[0, 0, 0]).descriptor(), (heads, 1))
-        self._scores = np.empty((len(self._heads), capacity), np.float32)
-        self._index, self._weights = np.empty(first.top_k, np.int64), np.empty(first.top_k, np.float32)
-        self._guess = np.empty(guessed(first.top_k), np.int64)
-        self._final = np.stack([structure.norm.descriptor(), structure.head.descriptor(self._store.dtype)])
-        self._final[1, codes.INPUT] = self._scratch[kernel.NORMED].ctypes.data
+def _with_experts(model: PagedModel, unchanged: Callable[[], bool]) -> Callable[[], bool]:
+    """A program also holds how each layer's pages are laid out, and who runs them."""
+    pager = model.pager
 
-    def owns(self, layers: list[Any]) -> bool:
-        """False once the store is full, the model has changed, or transformers has altered the cache."""
-        if not self._structure.unchanged():
-            return False
-        held = (tensor for layer in layers for tensor in (layer.keys, layer.values))
-        return self._length < self._store.shape[3] and all(a is b for a, b in zip(held, self._views, strict=True))
+    def state() -> list[object]:
+        return [*pager.dispatchers.values(), *(pages.layout for pages in pager.cache.weights.layers.values())]
 
-    def step(
-        self, model: PagedModel, ids: Tensor, positions: Tensor | None, layers: list[Any], threads: int
-    ) -> TokenPass:
-        kernel, cpu, scratch = self._kernel, cpu_kernels(), self._scratch
-        width = self._embed(model, ids, torch.tensor([[self._length]]) if positions is None else positions)
-        hidden, normed = scratch[kernel.HIDDEN, :width], scratch[kernel.NORMED, :width]
-        guessing = model.pager.cache.prefetch and not model.pager.cache.all_loaded
-        cache, stride, no_guess = self._store.data_ptr(), 2 * self._store[0].nbytes, self._guess[:0]
-        for layer, jobs, numbers in zip(self._structure.layers, self._jobs, self._numbers, strict=True):
-            guess = self._guess if guessing and layer.experts.local.next else no_guess
-            place = self._heads, self._scores, cache, self._length
-            kernel.before_experts(jobs, scratch, *place, numbers, self._index, self._weights, guess, threads)
-            rows = yield layer.dispatcher, Token(normed, self._index.tolist(), guess.tolist())
-            cpu.add_weighted(hidden, rows, self._weights, layer.numbers[2])
-            cache += stride
-        self._length += 1
-        self._share(layers)
-        kernel.rms_norm(self._final[0], hidden, normed, width, model.model.norm.variance_epsilon, scratch)
-        logits = ids.new_empty((1, 1, self._final[1, codes.ROWS]), dtype=torch.float32)
-        self._final[1, codes.OUTPUT] = logits.data_ptr()
-        cpu.multiply(self._final[1:], threads)
-        return logits.div_(getattr(model, "logits_scaling", 1.0)).to(self._store.dtype)
+    first = state()
+    return lambda: unchanged() and state() == first
 
-    def _embed(self, model: PagedModel, ids: Tensor, positions: Tensor) -> int:
-        embedded = model.model.embed_tokens(ids).float() * getattr(model.model, "embedding_multiplier", 1.0)
-        cos, sin = model.model.rotary_emb(embedded, positions)
-        for row, values in ((self._kernel.HIDDEN, embedded), (self._kernel.COS, cos), (self._kernel.SIN, sin)):
-            self._scratch[row, : values.shape[-1]] = values.numpy()[0, 0]
-        return embedded.shape[-1]
 
-    def _share(self, layers: list[Any]) -> None:
-        self._views = self._store[:, :, :, : self._length].unbind()
-        for number, layer in enumerate(layers):
-            layer.keys, layer.values = self._views[2 * number : 2 * number + 2]
-
-    def _job_table(self, number: int) -> np.ndarray:
-        k, layers = self._kernel, self._structure.layers
-        following = layers[min(number + 1, len(layers) - 1)].matrices[k.EXPERT_NORM :]
-        blank = np.zeros(codes.FIELDS, np.int64)
-        matrices = *layers[number].matrices, *following
-        jobs = np.stack([blank if m is None else m.descriptor(self._store.dtype) for m in matrices])
-        wiring = {
-            k.QUERY: (k.NORMED, k.QUERIES),
-            k.KEY: (k.NORMED, k.KEYS),
-            k.VALUE: (k.NORMED, k.VALUES),
-            k.OUT: (k.MIXED, k.UPDATE),
-            k.ROUTER: (k.NORMED, k.LOGITS),
-            k.NEXT_ROUTER: (k.NEXT_NORMED, k.LOGITS),
-        }
-        for job, rows in wiring.items():
-            jobs[job, codes.INPUT :] = [self._scratch[row].ctypes.data for row in rows]
-        return jobs
+def _positions(given: Any, sequences: int, length: int) -> list[int] | None:
+    """One for each sequence. A model that also takes images has several, which are the same for text."""
+    if given is None:
+        return [length] * sequences
+    if not isinstance(given, Tensor) or given.shape[-2:] not in ((sequences, 1), (1, 1)) or given.is_floating_point():
+        return None
+    first, *others = given.reshape(-1, given.shape[-2]).tolist()
+    return first * (sequences // len(first)) if all(other == first for other in others) else None

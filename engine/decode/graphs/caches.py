@@ -59,16 +59,5 @@ def is_uniform(layers: list[Any], like: Tensor, heads: int, size: int) -> bool:
     return all((tensor.shape, tensor.dtype, tensor.device) == wanted for tensor in _tensors(layers))
 
 
-def left_padding(mask: Any, sequences: int, length: int) -> list[int] | None:
-    """How many positions at the start of each sequence the mask hides, or None if it does anything else."""
-    if mask is None:
-        return [0] * sequences
-    if not isinstance(mask, Tensor) or mask.shape != (sequences, length + 1):
-        return None
-    shown = mask.bool().cpu().numpy()
-    padding = (~shown).sum(1)
-    return padding.tolist() if (shown.argmax(1) == padding).all() else None
-
-
 def _tensors(layers: list[Any]) -> list[Tensor]:
     return [tensor for layer in layers for tensor in (layer.keys, layer.values)]

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from pagemoe.checkpoint import internals
+from pagemoe.decode.arguments import is_plain, left_padding
 from pagemoe.decode.cpu.linear import untracked
-from pagemoe.decode.cpu.runner import is_plain
-from pagemoe.decode.graphs.caches import left_padding
 from pagemoe.decode.graphs.device import CudaDevice, Device
 from pagemoe.decode.paths import MOST_SEQUENCES, obstacle
-from pagemoe.decode.structure import watch
+from pagemoe.decode.watch import watch
 from pagemoe.kernels.selfcheck import Check
 from pagemoe.models.paged import PagedModel
 
@@ -49,7 +48,7 @@ class GraphDecoding:
             or ids.device != model.pager.cache.planner.device
         ):
             return None
-        if not is_plain(arguments | {"attention_mask": None}) or not internals.plain_cache_layers(cache):
+        if not is_plain(arguments) or not internals.plain_cache_layers(cache):
             return None
         length, positions = cache.get_seq_length(), arguments.get("position_ids")
         positions = torch.full_like(ids, length) if positions is None else positions

@@ -16,7 +16,7 @@ from pagemoe.decode.graphs.device_page_table import DevicePageTable
 from pagemoe.decode.graphs.segments import Segments
 from pagemoe.decode.graphs.steps import FullGraph, PiecewiseGraph, Step
 from pagemoe.decode.paths import most_experts, why_piecewise
-from pagemoe.decode.structure import watch
+from pagemoe.decode.watch import watch
 from pagemoe.models.paged import PagedModel
 
 

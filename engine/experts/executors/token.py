@@ -1,18 +1,21 @@
 """The executor of single tokens on the CPU: all experts that have arrived in one call, while the misses load."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pagemoe.experts.driver import Arrival
-from pagemoe.experts.maths import BIAS, ExpertMaths, swiglu
+from pagemoe.experts.maths import BIAS, LORA_A, LORA_B, ExpertMaths
 from pagemoe.experts.routing import Routing
-from pagemoe.kernels.matrix import cpu_kernels
+from pagemoe.kernels.matrix import KINDS, cpu_kernels
+from pagemoe.kernels.projection import Adapter, Projection, activation_like
 from pagemoe.pager.layout import PageLayout
-from pagemoe.quant import codes
+
+if TYPE_CHECKING:  # it imports Numba
+    from pagemoe.kernels.cpu.blocks.program import Frames
 
 
 class Token(NamedTuple):
@@ -22,43 +25,78 @@ class Token(NamedTuple):
 
 
 class TokenKernel:
-    """A layer's two projections as the kernel sees them, with addresses counted from the start of a slot."""
+    """One expert as a program, with addresses counted from the start of its slots."""
 
-    def __init__(self, maths: ExpertMaths, layout: PageLayout, dtype: torch.dtype) -> None:
-        self.layout, self.dtype, self.usable = layout, dtype, False
-        plain = maths.activation is swiglu and maths.first and not maths.lora_scale
-        if not plain or any(name.endswith(BIAS) for name in layout.specs):
+    def __init__(self, maths: ExpertMaths, layouts: Sequence[PageLayout], dtype: torch.dtype) -> None:
+        """`layouts` is that of the weights, then that of any adapters."""
+        self.layouts, self.dtype, self.usable = layouts, dtype, False
+        # A meta tensor's address is its offset, which is just what a program wants.
+        page = {
+            name: tensor
+            for layout in layouts
+            for name, tensor in layout.views(torch.empty(layout.nbytes, dtype=torch.uint8, device="meta")).items()
+        }
+        projections = [
+            Projection(
+                maths.matrix(page, name),
+                page.get(name + BIAS),
+                Adapter(page[name + LORA_A], page[name + LORA_B], maths.lora_scale) if maths.lora_scale else None,
+            )
+            for name in maths.projections
+        ]
+        first, last = projections[0], projections[-1]
+        activation = activation_like(maths.activation, first.outputs) if maths.first else None
+        if activation is None or dtype not in KINDS or not cpu_kernels():
             return
-        # A meta tensor's address is its offset, which is just what the kernel wants.
-        page = layout.views(torch.empty(layout.nbytes, dtype=torch.uint8, device="meta"))
-        matrices = [maths.matrix(page, name) for name in maths.projections]
-        if all(matrix.suits_kernels for matrix in matrices) and cpu_kernels():
-            self.usable, self.matrices = True, np.stack([matrix.descriptor(dtype) for matrix in matrices])
-            self.inner_size, self.output_size = (matrix.shape[0] for matrix in matrices)
+        from pagemoe.kernels.cpu.blocks import linear, machine
+        from pagemoe.kernels.cpu.blocks.program import Place, Program
+
+        if all(linear.can_multiply(p.matrix) and (p.bias is None or p.bias.dtype in KINDS) for p in projections):
+            self.usable, self.output_size, self.program = True, last.outputs, Program(dtype)
+            # Any of the adapters' tensors tells where their slot is.
+            self._landmark = next(
+                ((name, offset) for name, offset in layouts[-1].offsets.items() if maths.lora_scale), None
+            )
+            inner = linear.project_all(self.program, [first], Place(machine.SOURCE, 0, first.inputs))
+            linear.mlp(self.program, inner, activation, last, Place(machine.TARGET, 0, last.outputs))
+            self._frames: Frames | None = None
+
+    def run(self, choices: Sequence[tuple[Arrival, int, int]], threads: int) -> None:
+        """Each is an expert, and the addresses of an input and an output. Those of one expert should be neighbours."""
+        from pagemoe.kernels.cpu.blocks import machine, program
+
+        if self._frames is None:
+            self.program.finish()
+        if self._frames is None or self._frames.rows < len(choices):
+            self._frames = program.Frames(self.program, len(choices))
+        bases = [(arrival.address, self._adapters_of(arrival), x, y) for arrival, x, y in choices]
+        self._frames.bases[: len(bases), machine.WEIGHTS :] = bases
+        self._frames.run(threads, rows=len(bases))
+
+    def _adapters_of(self, arrival: Arrival) -> int:
+        return 0 if self._landmark is None else arrival.tensors[self._landmark[0]].data_ptr() - self._landmark[1]
 
 
 class _Pass:
     """Each output row depends only on its token and its expert's bytes."""
 
     def __init__(self, kernel: TokenKernel, tokens: Sequence[Token], threads: int) -> None:
-        self._matrices, self._tokens, self._threads, top_k = kernel.matrices, tokens, threads, len(tokens[0].experts)
-        self.experts: Sequence[int] = list(dict.fromkeys(expert for token in tokens for expert in token.experts))
-        self._rows = np.empty((len(tokens), top_k, kernel.output_size), np.float32)
-        self._inner = np.empty((top_k, kernel.inner_size), np.float32)
-        self._jobs = np.empty((top_k, codes.FIELDS), np.int64)
+        self._kernel, self._tokens, self._threads = kernel, tokens, threads
+        self._rows = np.empty((len(tokens), len(tokens[0].experts), kernel.output_size), np.float32)
+        self._ends: dict[int, list[tuple[int, int]]] = {}  # by expert, the addresses of its inputs and outputs
+        output = self._rows.ctypes.data
+        for token in tokens:
+            x = token.x.ctypes.data
+            for expert in token.experts:
+                self._ends.setdefault(expert, []).append((x, output))
+                output += 4 * kernel.output_size
+        self.experts: Sequence[int] = list(self._ends)
 
     def divide(self, experts: list[int], slots: int) -> None:
         return None
 
     def add_wave(self, wave: Sequence[Arrival]) -> None:
-        # An expert serves all its tokens in a row, while the CPU's cache still holds it.
-        for group in [wave] if len(self._tokens) == 1 else [[arrival] for arrival in wave]:
-            slots = np.array([arrival.address for arrival in group])
-            for (x, experts, _), rows in zip(self._tokens, self._rows, strict=True):
-                if group[0].expert in experts:
-                    choices = np.array([experts.index(arrival.expert) for arrival in group])
-                    scratch = self._inner, rows, self._jobs
-                    cpu_kernels().swiglu_experts(self._matrices, slots, choices, x, *scratch, self._threads)
+        self._kernel.run([(arrival, *ends) for arrival in wave for ends in self._ends[arrival.expert]], self._threads)
 
 
 class TokenExecutor(_Pass):

@@ -13,7 +13,7 @@ from pagemoe.kernels.cores import cores
 from pagemoe.kernels.cpu.dots import ROUNDED_BYTES, STREAMS
 from pagemoe.kernels.cpu.native import call, keep_alive
 from pagemoe.kernels.cpu.simd import CACHE_LINE
-from pagemoe.quant.codes import COLUMNS, DATA, DOT, DOT_PAIR, F32, INPUT, OUTPUT, READ, ROUND, ROW_BYTES, ROWS, SCALES
+from pagemoe.quant.codes import COLUMNS, DOT, DOT_PAIR, F32, INPUT, OUTPUT, READ, ROUND, ROW_BYTES, ROWS
 
 Array = Any
 # The GIL is released so that the pager's threads can start their next reads.
@@ -46,12 +46,6 @@ def _multiply_shared(jobs: Array, start: int, stop: int) -> None:
         if count % 2:
             call(job[DOT], rows + (scratch[count - 1], jobs[count - 1, OUTPUT]))  # noqa: RUF005
     keep_alive(scratch)
-
-
-@njit(**OPTIONS)
-def multiply_rows(job: Array, start: int, stop: int) -> None:
-    """Rows `start` to `stop` of one job, on this thread."""
-    _multiply_shared(job.reshape(1, len(job)), start, stop)
 
 
 @njit(**OPTIONS)
@@ -110,37 +104,3 @@ def expand(matrix: Array, start: int, stop: int, to: int, target: int) -> None:
     size = matrix[COLUMNS] * (4 if to == F32 else 2)
     for row in prange(stop - start):
         read_row(matrix, start + np.int64(row), to, target + np.int64(row) * size)
-
-
-@njit(**OPTIONS)
-def swiglu_experts(
-    matrices: Array, slots: Array, choices: Array, x: Array, inner: Array, rows: Array, jobs: Array, threads: int
-) -> None:
-    """One token through the experts in `slots`. Their outputs go to `rows[choices]`.
-
-    `matrices` describes the two projections, with addresses counted from the start of a slot.
-    """
-    count, width = len(slots), inner.shape[1] // 2
-    for stage in range(2):
-        for n in range(count):
-            for field in range(INPUT):
-                jobs[n, field] = matrices[stage, field]
-            jobs[n, DATA] += slots[n]
-            jobs[n, SCALES] += slots[n]
-            jobs[n, INPUT] = x.ctypes.data if stage == 0 else inner[n].ctypes.data
-            jobs[n, OUTPUT] = inner[n].ctypes.data if stage == 0 else rows[choices[n]].ctypes.data
-            for i in range(width * stage):
-                inner[n, i] = inner[n, i] / (np.float32(1) + np.exp(-inner[n, i])) * inner[n, width + i]
-        multiply(jobs[:count], threads)
-
-
-@njit(**OPTIONS)
-def add_weighted(target: Array, rows: Array, weights: Array, factor: float) -> None:
-    """`target += factor * (weights @ rows)`, summed in top-k order. `rows[0]` is overwritten."""
-    for i in range(len(target)):
-        rows[0, i] *= weights[0]
-    for choice in range(1, len(weights)):
-        for i in range(len(target)):
-            rows[0, i] += weights[choice] * rows[choice, i]
-    for i in range(len(target)):
-        target[i] += np.float32(factor) * rows[0, i]
