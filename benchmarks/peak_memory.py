@@ -71,7 +71,7 @@ KINDS: dict[str, dict[str, Any]] = {
     },
     "lfm2_moe": _EXPERTS | {"vocab_size": 65536, "num_dense_layers": 0, "layer_types": ["conv", "full_attention"]},
 }
-TOKENS = {"generate": 14000, "serve": 14000, "eval": 4096, "lora": 2048, "train": 2048}
+TOKENS = {"generate": 14000, "serve": 14000, "eval": 4096, "lora": 2048, "train": 1024}
 
 
 def write_model(kind: str, folder: Path) -> Path:

@@ -55,7 +55,8 @@ def _measure(
     from pagemoe.training.evaluation import evaluate
 
     def workload(rows: int) -> Workload:
-        return Workload(tokens=-(-rows // parallel.data_size) * seq_len, scoring=True)
+        own = -(-rows // parallel.data_size)
+        return Workload(tokens=own * seq_len, rows=own, scoring=True)
 
     now = datetime.fromisoformat(parallel.gather(datetime.now().isoformat())[0])  # chat templates may print it
     with Bars() as bars, ExitStack() as stack:

@@ -134,7 +134,7 @@ def _make_room(model: PagedCausalLM, arguments: dict[str, Any], tokens: int) -> 
         check_positions(model.config, total)
         cached = 0 if arguments.get("use_cache") is False else sequences * total
         scoring = any(arguments.get(name) is not None for name in ("labels", "shift_labels"))
-        planner.expect_pass(tokens, length=total, cached=cached, scoring=scoring, sequences=sequences)
+        planner.expect_pass(tokens, length=total, cached=cached, scoring=scoring, rows=sequences)
     planner.keep_to_budget()
 
 

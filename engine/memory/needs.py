@@ -11,6 +11,7 @@ PASS_TOKENS = 8192  # of a prompt, that go through the layers together and so sh
 SHORT_PASS_TOKENS = 512  # the same, in a model that makes whole matrices of scores
 SCAN_TOKENS = 512  # that a recurrent layer takes at once, except in training
 QUERY_BLOCK = 768  # queries that attend at once under a mask. The CPU's kernel is slower on fewer
+NARROW_BLOCK = 256  # the same where few keys are in sight or scores are made; and the least that is ever cut off
 KEPT_MASK_KEYS = 4096  # a block that sees more is recomputed in backward, so that its mask need not be kept
 LOSS_CHUNK_ELEMENTS = 1 << 23  # logits that exist at once
 LOSS_COLUMNS = 4096  # of the vocabulary, whose share of the head's gradient is summed in fp32 at once
@@ -53,8 +54,10 @@ class Training:
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     tokens: int = 0  # in one forward pass
+    rows: int = 1  # of that pass's batch
     context: int = 0  # tokens in the KV cache
     sequences: int = 1  # that share those, each with a window or a recurrent state of its own
+    snapshots: int = 0  # further copies of those
     longest: int | None = None  # the most of those tokens that one pass attends to, if not all
     chunked: bool = False  # `tokens` is a prompt, which may take several passes
     scoring: bool = False  # passes compute a loss
@@ -128,6 +131,10 @@ class Trunk:
         """The most that this many tokens take, however they are divided."""
         return sum(state.nbytes(tokens, sequences) for state in self.states) if tokens else 0
 
+    def snapshot_bytes(self, tokens: int) -> int:
+        """Of the windows and recurrent states of one sequence."""
+        return sum(state.nbytes(tokens) if state.window else state.fixed for state in self.states)
+
     def layer_bytes(self, tokens: int) -> int:
         return 4 * tokens * ((self.top_k + 6) * self.hidden + 4 * self.widest)
 
@@ -137,7 +144,7 @@ class Trunk:
         earlier = max(0, (workload.longest or workload.context) - tokens)
         attending = tokens * mixing.attention + earlier * mixing.context
         masks = min(tokens, QUERY_BLOCK) * (tokens + earlier) * (2 + self.itemsize)
-        scanning = min(tokens, max(SCAN_TOKENS, tokens // 2 * workload.scoring)) * mixing.scan
+        scanning = min(tokens, max(SCAN_TOKENS, workload.rows * NARROW_BLOCK)) * mixing.scan
         feeding = tokens * self.feed_forward or self.layer_bytes(tokens)
         stream = tokens * self.hidden * (4 * self.itemsize + 4)
         return (stream + max(attending + masks, scanning, feeding)) * 5 // 4

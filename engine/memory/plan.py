@@ -169,7 +169,8 @@ class MemoryPlanner:
         if self.budget.resident is not None:
             plan.slots["weights"] = parse_resident(self.budget.resident, self.pools["weights"].count)
         if self.workload.context:
-            plan.rows.append(Row(CACHE, self.trunk.cache_bytes(workload.context, workload.sequences)))
+            copies = workload.snapshots * self.trunk.snapshot_bytes(workload.longest or workload.context)
+            plan.rows.append(Row(CACHE, self.trunk.cache_bytes(workload.context, workload.sequences) + copies))
         if self.workload.context and not self._on_cpu:
             plan.rows.append(Row("decoding graphs", _GRAPH_BYTES + self.trunk.cache_per_token * SPARE_POSITIONS))
         if self.workload.training:

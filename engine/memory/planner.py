@@ -74,17 +74,21 @@ class Replanner:
         if offload != self.workload.offload:
             self.adopt(replace(self.workload, offload=offload))
 
-    def expect_pass(self, tokens: int, *, length: int, cached: int, scoring: bool, sequences: int = 1) -> None:
+    def expect_pass(self, tokens: int, *, length: int, cached: int, scoring: bool, rows: int = 1) -> None:
         """Make room for an inference pass that leaves `cached` tokens in the cache, in sequences of `length`."""
         if self.max_context is not None and cached and length > self.max_context:
             raise PagemoeError(f"the context has reached {length} tokens, but max_context is {self.max_context}")
         now = self.workload
-        sequences = max(sequences if cached else 1, now.sequences)
-        fits = tokens <= now.tokens and cached <= now.context and sequences == now.sequences
-        if fits and (now.scoring or now.training or not scoring):
+        exact = replace(
+            now,
+            tokens=max(tokens, now.tokens),
+            rows=max(1 if now.training else rows, now.rows),
+            context=max(cached, now.context),
+            sequences=max(rows if cached else 1, now.sequences),
+            scoring=now.scoring or (scoring and not now.training),
+        )
+        if exact == now:
             return
-        exact = replace(now, tokens=max(tokens, now.tokens), context=max(cached, now.context), sequences=sequences)
-        exact = replace(exact, scoring=scoring or now.scoring)
         try:  # new slots start empty, so a growing cache should not ask for them at every token
             self.adopt(replace(exact, context=max(cached, 2 * now.context)) if cached > now.context else exact)
         except PagemoeError:

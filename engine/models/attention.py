@@ -14,14 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pagemoe.checkpoint import internals
-from pagemoe.memory.needs import KEPT_MASK_KEYS, QUERY_BLOCK
+from pagemoe.memory.needs import KEPT_MASK_KEYS, NARROW_BLOCK, QUERY_BLOCK
 from pagemoe.models.recompute import checkpointed
 from pagemoe.pager import interrupts
 from pagemoe.pager.buffers import round_up
 from pagemoe.torch_internals import transforms_active
 
 _PREFIX = "pagemoe_"
-NARROW_BLOCK = 256  # queries, where few keys are in sight or scores are made. A smaller square needs no blocks
 _HEAD_MULTIPLE = 8  # that a GPU's kernels need
 
 Attended = tuple[Tensor, Tensor | None]  # [batch, queries, heads, width], and the weights if they were made

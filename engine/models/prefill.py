@@ -1,6 +1,6 @@
 """Chunked prefill, layer by layer, for one sequence or several laid end to end.
 
-A pass takes up to `PASS_TOKENS` of a prompt through each layer, so an expert is read once for all of them. Within a
+A pass takes thousands of tokens of a prompt through each layer, so an expert is read once for all of them. Within a
 layer, only the mixers take the pass in pieces: each sequence apart, with its own cache, and a recurrence a chunk at a
 time. Norms, routers and experts see one batch, and nothing is padded. No size here depends on the budget.
 """
@@ -16,8 +16,7 @@ from torch import Tensor
 from transformers import Cache
 
 from pagemoe.checkpoint import internals
-from pagemoe.memory.needs import SCAN_TOKENS
-from pagemoe.models.attention import NARROW_BLOCK
+from pagemoe.memory.needs import NARROW_BLOCK, SCAN_TOKENS
 from pagemoe.models.paged import PagedModel
 from pagemoe.models.shells import Stack, with_descendant, with_forward
 from pagemoe.pager import interrupts

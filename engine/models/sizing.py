@@ -19,8 +19,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from pagemoe.checkpoint import internals
 from pagemoe.checkpoint.stored import StoredLayer
 from pagemoe.kernels.precision import needs_widening
-from pagemoe.memory.needs import LayerState, Mixing, Trunk
-from pagemoe.models.attention import NARROW_BLOCK, attend_in_blocks
+from pagemoe.memory.needs import NARROW_BLOCK, LayerState, Mixing, Trunk
+from pagemoe.models.attention import attend_in_blocks
 from pagemoe.models.shells import Stack
 
 _TOP_K_FIELDS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")

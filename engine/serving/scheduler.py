@@ -21,7 +21,6 @@ from pagemoe.torch_internals import outside_function_modes
 _HEADROOM_SHARE = 32  # a sequence starts only if this part of a context is free for it to grow into
 _WORTH_WAITING = 16  # tokens that a sequence must stand to reuse, to sit out a pass
 _WORTH_A_SNAPSHOT = 64  # tokens that two prompts must share, beyond what was reused, for a third to be expected
-_SPARE_STATES = 3  # windows and recurrent states beyond the batch's, for snapshots and finished sequences
 _SHORT_PASSES = 4  # a prompt that needs more does not start while a long one is under way
 
 
@@ -34,10 +33,7 @@ class Limits:
     batch: int
     queue: int
     prefixes: int = 64  # caches kept after their sequences end. Every new prompt is compared with each
-
-    @property
-    def states(self) -> int:
-        return self.batch + _SPARE_STATES
+    snapshots: int = 3  # of windows and recurrent states, that have room however full the cache is
 
 
 class Busy(PagemoeError):
@@ -145,7 +141,10 @@ class Scheduler:
     @property
     def _room(self) -> int:
         """Bytes for every cache."""
-        return self._trunk.cache_bytes(self.limits.cache_tokens, self.limits.states)
+        limits, trunk = self.limits, self._trunk
+        return trunk.cache_bytes(limits.cache_tokens, limits.batch) + limits.snapshots * trunk.snapshot_bytes(
+            limits.context
+        )
 
     def _cost(self, holders: Iterable[Sequence | Prefix], *, growth: int = 0) -> int:
         return sum(self._trunk.cache_bytes(len(holder.tokens) + growth) for holder in holders)

@@ -84,4 +84,6 @@ def _workload(limits: Limits) -> Workload:
     """One context more than the caches and their room to grow, since a sequence exists twice while it is copied."""
     spare = limits.context + limits.batch * BATCH_SPARE_POSITIONS
     tokens, context = max(limits.pass_tokens, limits.long_tokens), limits.cache_tokens + spare
-    return Workload(tokens=tokens, context=context, sequences=limits.states + 1, longest=limits.context)
+    return Workload(
+        tokens=tokens, context=context, sequences=limits.batch + 1, snapshots=limits.snapshots, longest=limits.context
+    )

@@ -96,11 +96,15 @@ def test_tiles_share_buffers_and_sum_bf16_gradients_in_fp32(monkeypatch):
     ]
     wide, targets = [t.detach().double().requires_grad_() for t in narrow], torch.randint(60, (2048,))
     F.cross_entropy(F.linear(*wide), targets, reduction="sum").backward()
-    with Watch() as watch:
-        tiled_loss.tiled_loss(*narrow, targets, tiled_loss.Squash()).backward()
-    assert sum(name == "new_empty" for name, _, _ in watch.seen) < 16  # for 768 tiles
+    tiled_loss.tiled_loss(*narrow, targets, tiled_loss.Squash()).backward()
     for found, expected in zip(narrow, wide, strict=True):  # 256 sums in bf16 would be 2% off
         assert (found.grad - expected.grad).norm() < 0.004 * expected.grad.norm()
+    made = []
+    for rows in (8, 32):
+        with Watch() as watch:
+            tiled_loss.tiled_loss(narrow[0][:rows], *narrow[1:], targets[:rows], tiled_loss.Squash()).backward()
+        made.append(sum(name in ("new_empty", "_to_copy") and shape.numel() >= 8 * 12 for name, shape, _ in watch.seen))
+    assert made[0] == made[1]
 
 
 @pytest.mark.parametrize("length", [9, 41])

@@ -46,6 +46,16 @@ def test_each_turn_reuses_the_last_although_the_history_omits_its_thinking_prefi
     assert service.scheduler.totals["passes"] == 9  # a snapshot costs no pass of its own
 
 
+def test_a_snapshot_has_room_where_a_window_is_most_of_the_context(tmp_path, open_service):
+    (save_kind(tmp_path, "gemma4", sliding_window=100) / "chat_template.jinja").write_text(THINKING)
+    service, question = open_service(tmp_path, max_batch=1, max_context=160), "Well? " * 15
+    first = prompt_for(service.tokenizer, question)
+    answer(service, tmp_path, first)
+    assert answer(service, tmp_path, prompt_for(service.tokenizer, question, "No", "Oh")) == [
+        len(first) - len("<think>")
+    ]
+
+
 def test_choices_a_retry_and_a_common_system_prompt_start_from_snapshots(thinker, open_service):
     service, system = open_service(thinker, max_context=400), "Be brief. " * 8
     first, second, third = (prompt_for(service.tokenizer, system + word) for word in ("One", "Six", "Ten"))
