@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 
 BLOCK = 4096  # direct I/O needs addresses, offsets and lengths that are multiples of this
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 
 
 def round_up(size: int, step: int) -> int:
@@ -21,11 +21,11 @@ def aligned_bytes(size: int) -> Bytes:
     """Block-aligned memory that counts as resident only once touched, and returns to the system when dropped."""
     if not hasattr(mmap, "MAP_ANONYMOUS"):
         return np.frombuffer(mmap.mmap(-1, max(size, 1)), np.uint8)[:size]
-    step = _HUGE_PAGE if size >= _HUGE_PAGE else BLOCK
+    step = HUGE_PAGE if size >= HUGE_PAGE else BLOCK
     region = mmap.mmap(-1, size + step, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     data = np.frombuffer(region, np.uint8)
     skip = -data.ctypes.data % step
-    if step == _HUGE_PAGE:
+    if step == HUGE_PAGE:
         # Huge pages make a direct read a few long transfers instead of hundreds of short ones.
         with contextlib.suppress(AttributeError, OSError):
             region.madvise(mmap.MADV_HUGEPAGE, skip, size)  # and none reaches past the end

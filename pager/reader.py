@@ -9,7 +9,7 @@ from types import EllipsisType
 import torch
 
 from pagemoe.pager import early
-from pagemoe.pager.buffers import Bytes, bytes_of
+from pagemoe.pager.buffers import HUGE_PAGE, Bytes, aligned_bytes, bytes_of
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.files import DataFile
 from pagemoe.pager.header import MAX_HEADER_BYTES, Spec, parse_header
@@ -73,7 +73,10 @@ class StoredTensor:
         part = self.rows(index)
         if part is self and (tensor := self._read_early()) is not None:
             return tensor
-        tensor = torch.empty(part.shape, dtype=part.dtype, device="cpu")
+        if part is self and self.nbytes >= HUGE_PAGE:  # a trunk is read from end to end for every token
+            tensor = torch.from_numpy(aligned_bytes(self.nbytes)).view(self.dtype).view(self.shape)
+        else:
+            tensor = torch.empty(part.shape, dtype=part.dtype, device="cpu")
         part.read_into(bytes_of(tensor))
         return tensor
 

@@ -45,7 +45,7 @@ class InFp32(TorchFunctionMode):
         found = func(*args, **kwargs or {})
         if func in _CASTS and isinstance(found, Tensor) and found.dtype in _HALVES and args[0].dtype == torch.float32:
             return args[0]
-        return _wide(found) if func is F.embedding else found
+        return found
 
 
 def _wide(value: Any) -> Any:
@@ -123,4 +123,5 @@ def _shadow(model: PagedModel, generator: torch.Generator) -> Any:
             vars(module)["forward"] = _stand_in_experts
         if isinstance(getattr(module, "chunk_size", None), int):  # Mamba pads even a short prompt to a whole chunk
             module.chunk_size = _EARLIER + 1
+    shadow.get_input_embeddings().register_forward_hook(lambda _, __, output: output.float())
     return shadow

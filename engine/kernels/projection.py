@@ -1,7 +1,7 @@
 """Projections and activations as every back end reads them: the two parts of an MLP, and so of an expert."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
 from itertools import product
@@ -40,8 +40,9 @@ class Projection:
 
     def rows(self, start: int, count: int) -> "Projection":
         """The projection onto some of the outputs. Each row of the matrix must have scales of its own."""
-        part, members = slice(start, start + count), {f.name: getattr(self.matrix, f.name) for f in fields(self.matrix)}
-        matrix = Matrix(**members | {name: value[part] for name, value in members.items() if isinstance(value, Tensor)})
+        part, format = slice(start, start + count), self.matrix.format
+        tensors = [tensor[part] for tensor in self.matrix.tensors]
+        matrix = Matrix(tensors[0]) if format is None else Matrix.of(format, tensors)
         adapter = self.adapter and replace(self.adapter, up=self.adapter.up[part])
         return Projection(matrix, None if self.bias is None else self.bias[part], adapter)
 

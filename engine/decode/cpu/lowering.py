@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -108,9 +109,7 @@ class Lowering:
         self.sites[self.program.add(machine.LEAVE)] = StockSite(block, x, y)
         return y
 
-    def _apply(
-        self, kernel: Callable[..., None], x: Place, *others: Place | Tensor | None, **constants: float
-    ) -> Place:
+    def _apply(self, kernel: Callable[..., None], x: Place, *others: Place | Tensor | None, **constants: Any) -> Place:
         y = self.program.scratch(x.size)
         self.program.call(kernel, y, x, *others, **constants)
         return y
@@ -123,9 +122,8 @@ class Lowering:
             return x
         gains = norm.size if norm.gain is None else len(norm.gain)
         assert x.size % gains == gains % norm.size == 0, "a block's sizes do not agree"
-        y, numbers = self.program.scratch(x.size), {"size": norm.size, "epsilon": norm.epsilon, "offset": norm.offset}
-        self.program.call(pointwise.rms_norm, y, x, norm.gain, tasks=x.size // norm.size, **numbers)
-        return y
+        numbers = {"size": norm.size, "epsilon": norm.epsilon, "offset": norm.offset}
+        return self._apply(pointwise.rms_norm, x, norm.gain, tasks=x.size // norm.size, **numbers)
 
     def _gather(self, x: Place, order: Tensor) -> Place:
         """`x[order]`, copied in the longest runs that all are whole."""
@@ -225,7 +223,7 @@ class Lowering:
         projected = projected if block.order is None else self._gather(projected, block.order)
         mixed, gate, controls = projected.split([len(block.convolution.weight), y.size, 2 * block.heads])
         operands = self._convolve(block, mixed), controls, self._state_of[block], block.log_rate, block.step_bias
-        call = partial(self.program.call, tasks=block.heads, spread=True)
+        call = partial(self.program.call, tasks=recurrent.tasks_for(block.heads), spread=True)
         call(recurrent.delta_rule, y, *operands, key_heads=block.key_heads, dtype=self._memory_dtype)
         return self._project(self._apply(pointwise.silu_gate, self._norm(block.norm, y), gate), block.output)
 
@@ -240,7 +238,7 @@ class Lowering:
             block.step_bias,
             block.skip,
         )
-        call = partial(self.program.call, tasks=block.heads, spread=True)
+        call = partial(self.program.call, tasks=recurrent.tasks_for(block.heads), spread=True)
         call(recurrent.selective_scan, y, *operands, groups=block.groups, dtype=self._memory_dtype)
         return self._project(self._norm(block.norm, self._apply(pointwise.silu_gate, y, gate)), block.output)
 
@@ -269,7 +267,8 @@ class Lowering:
         program, layer, top_k = self.program, block.paged.local, block.router.top_k
         (choices, weights), x = self._route(block.router, x), self.chain(block.before, x)
         assert x.size == layer.input_size, "a block's sizes do not agree"
-        rows, guesses, guessing = program.scratch(top_k * layer.output_size), None, []
+        rows, guesses = program.scratch(top_k * layer.output_size), None
+        guessing: list[int | Place] = []
         if block in self.following and self._stream is not None:
             norms, following = self.following[block]
             with program.group():
@@ -278,10 +277,11 @@ class Lowering:
                 guesses = self._route(router, self.chain(norms, self._stream))[0]
             guessing = [following.paged.local.addresses()[0].ctypes.data, guesses, guesses.size]
         kernel, here = layer.token_kernel(), self.runs_experts and block.paged.dispatcher is layer
-        pages = [table.ctypes.data for table in layer.addresses()] if here else []
+        tables = [table.ctypes.data for table in layer.addresses()] if here else []
+        weights_table, adapters_table = [*tables, 0, 0][:2]  # with none for the weights, every choice is a miss
         with program.group():
-            fields = [*pages, 0, 0][:2], [choices, top_k, x, rows, 4 * layer.output_size], guessing
-            number = program.add(machine.EXPERTS, [field for part in fields for field in part])
+            fields = weights_table, adapters_table, choices, top_k, x, rows, 4 * layer.output_size
+            number = program.add(machine.EXPERTS, [*fields, *guessing])
             if here and kernel is not None:
                 program.include(kernel.program, top_k)
         self.sites[number] = ExpertsSite(block, x, choices, guesses, rows, len(program))

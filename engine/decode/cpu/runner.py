@@ -52,7 +52,7 @@ class FusedDecoding:
     def decoder_of(self, model: PagedModel) -> Decoder | None:
         """The blocks that it runs, checked, or None if this model decodes through its modules."""
         known = self._look_at(model)
-        return known and known.decoder
+        return known.decoder if known else None
 
     def prepare(self, model: PagedModel) -> None:
         """Check and compile now, so that a reply does not pause at its second token."""
@@ -124,8 +124,6 @@ class FusedDecoding:
         from pagemoe.decode.cpu.check import look_alikes
         from pagemoe.decode.cpu.lowering import accepts
 
-        if not _worth_running(describe(model, (), accepts)):
-            return None
         modules = [(name, type(module)) for name, module in model.named_modules()]
         if self._checked[0] != modules:
             self._checked = modules, None

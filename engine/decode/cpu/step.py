@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pagemoe.checkpoint import internals
 from pagemoe.decode.blocks import Chain, Decoder, Mixer, Stock, routers_in, walk
@@ -134,8 +134,13 @@ class Step:
 
 def _call(block: Stock, x: Tensor, cache: Any, position: int) -> Tensor:
     assert block.module is not None
-    names, positions = _parameters(type(block.module)), torch.tensor([[position]], device="cpu")
-    offered = {"attention_mask": None, "position_ids": positions, "use_cache": True, "shared_kv_states": {}}
+    names, positions = _parameters(type(block.module).forward), torch.tensor([[position]], device="cpu")
+    offered: dict[str, Any] = {
+        "attention_mask": None,
+        "position_ids": positions,
+        "use_cache": True,
+        "shared_kv_states": {},
+    }
     offered[internals.cache_argument(names)] = cache
     if "position_embeddings" in names:
         offered["position_embeddings"] = block.angles and block.angles(positions, x.dtype)
@@ -144,5 +149,5 @@ def _call(block: Stock, x: Tensor, cache: Any, position: int) -> Tensor:
 
 
 @functools.cache
-def _parameters(kind: type[nn.Module]) -> frozenset[str]:
-    return frozenset(inspect.signature(kind.forward).parameters)
+def _parameters(forward: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)

@@ -47,7 +47,7 @@ def _attention(module: Any, parts: Parts, angles: Angles | None, window: int | N
     value_size = (value or key).outputs // key_heads
     if query.outputs not in (heads * size, 2 * heads * size) or output.inputs != heads * value_size:
         raise Unknown
-    rotary = angles and _rotary(module, angles, size)
+    rotary = _rotary(module, angles, size) if angles else None
     gated = query.outputs != heads * size
     if getattr(module, "store_full_length_kv", False) and _shares_keys(module.config):
         raise Unknown
@@ -75,7 +75,9 @@ def _attention(module: Any, parts: Parts, angles: Angles | None, window: int | N
 
 
 def _shares_keys(config: Any) -> bool:
-    return bool(getattr(config, "num_kv_shared_layers", 0)) or "reuse" in (getattr(config, "kv_sharing_modes", 0) or ())
+    return bool(getattr(config, "num_kv_shared_layers", 0)) or "reuse" in (
+        getattr(config, "kv_sharing_modes", None) or ()
+    )
 
 
 def _latent_attention(module: Any, parts: Parts, angles: Angles) -> LatentAttention:

@@ -63,7 +63,7 @@ def vector(tensor: Tensor) -> Tensor:
 
 def projection(linear: Any) -> Projection:
     ours = type(linear).__module__.startswith("pagemoe.")
-    if not isinstance(linear, nn.Linear) or not (ours or type(linear) is nn.Linear):
+    if not (type(linear) is nn.Linear or (ours and issubclass(type(linear), nn.Linear))):
         raise Unknown
     matrix = linear.matrix if hasattr(linear, "matrix") else Matrix(vector(linear.weight))
     adapted = isinstance(linear, LoraLinear)

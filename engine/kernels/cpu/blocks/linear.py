@@ -32,7 +32,7 @@ def _is_job(matrix: Matrix) -> bool:
 
 def project(program: Program, products: Sequence[Product]) -> None:
     """Projections that do not depend on one another."""
-    lows = [p.adapter and program.scratch(len(p.adapter.down)) for p, _, _ in products]
+    lows = [program.scratch(len(p.adapter.down)) if p.adapter else None for p, _, _ in products]
     plain = [(p.matrix, machine.WEIGHTS, x, y) for p, x, y in products]
     for (p, x, _), low in zip(products, lows, strict=True):
         plain += [(Matrix(p.adapter.down), machine.ADAPTERS, x, low)] if p.adapter and low else []

@@ -1,9 +1,12 @@
 """One token through the mixers whose state has a fixed size. They update it where transformers' cache keeps it."""
 
-from collections.abc import Sequence
-from functools import reduce
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce, wraps
+from typing import Any
 
 from pagemoe.kernels.cpu.blocks.arrays import (
+    ITEM_BYTES,
     Array,
     add_product,
     dot,
@@ -24,6 +27,7 @@ from pagemoe.kernels.cpu.simd import CACHE_LINE, Value
 HISTORY, MEMORY = range(2)
 _L2_EPSILON = 1e-6
 _AHEAD_BYTES = 4096
+_HEADS = 4  # of a task, so that each but the first is fetched while the one before it is computed
 
 
 def convolve(
@@ -44,6 +48,22 @@ def convolve(
     each(x.code, x.count, step)
 
 
+def tasks_for(heads: int) -> int:
+    return heads // math.gcd(heads, _HEADS)
+
+
+def _for_each_head(kernel: Callable[..., None]) -> Callable[..., None]:
+    """Of a task's few. The last array has an entry for every head."""
+
+    @wraps(kernel)
+    def run(task: Value, *arrays: Array, **constants: Any) -> None:
+        count = math.gcd(arrays[-1].count, _HEADS)
+        task.code.loop(task * count, (task + 1) * count, 1, lambda head: kernel(head, *arrays, **constants))
+
+    return run
+
+
+@_for_each_head
 def delta_rule(
     head: Value,
     target: Array,
@@ -56,7 +76,7 @@ def delta_rule(
     key_heads: int,
     dtype: str,
 ) -> None:
-    """A task for each head. `mixed` is queries, keys and values; `controls` is write strengths, then time steps."""
+    """`mixed` is queries, keys and values; `controls` is write strengths, then time steps."""
     code, heads = head.code, log_rate.count
     keys, value_size = (mixed.count - target.count) // 2, target.count // heads
     key_size = keys // key_heads
@@ -73,13 +93,14 @@ def delta_rule(
 
         def recall(row: Value, *totals: Value) -> list[Value]:
             own = memory.part(row * value_size + column, size)
-            _fetch_ahead(own)
+            _fetch_ahead(own, _AHEAD_BYTES)
             old = [own.read(at, lanes) for at, lanes in vectors]
             pairs = ((part, factor) for factor in (key.item(row), query.item(row)) for part in old)
             return [part.fma(factor, total) for total, (part, factor) in zip(totals, pairs, strict=True)]
 
         def write(row: Value) -> None:
             own, factor = memory.part(row * value_size + column, size), key.item(row)
+            _fetch_ahead(own, memory.count * ITEM_BYTES[dtype], level=2)
             for (at, lanes), change in zip(vectors, changes, strict=True):
                 own.write(at, change.fma(factor, own.read(at, lanes) * decay))
 
@@ -92,6 +113,7 @@ def delta_rule(
     each(code, value_size, some_columns, step=lanes_of(code) * (8 if has_many_registers(code) else 4))
 
 
+@_for_each_head
 def selective_scan(
     head: Value,
     target: Array,
@@ -105,7 +127,7 @@ def selective_scan(
     groups: int,
     dtype: str,
 ) -> None:
-    """Mamba-2's step, with a task for each head. `mixed` is x, B and C."""
+    """Mamba-2's step. `mixed` is x, B and C."""
     code, heads, shared = head.code, log_rate.count, (mixed.count - target.count) // 2
     head_size, size = target.count // heads, shared // groups
     write, read = (mixed.part(head // (heads // groups) * size + (target.count + at), size) for at in (0, shared))
@@ -114,7 +136,7 @@ def selective_scan(
 
     def channel(number: Value) -> None:
         x, own = mixed.item(number), memory.part(number * size, size)
-        _fetch_ahead(own)
+        _fetch_ahead(own, _AHEAD_BYTES)
 
         def update(i: Value, lanes: int, total: Value) -> Sequence[Value]:
             own.write(i, new := write.read(i, lanes).fma(x * step, own.read(i, lanes) * decay))
@@ -129,6 +151,6 @@ def _decay(log_rate: Array, head: Value, step: Value) -> Value:
     return exp(-exp(log_rate.item(head)) * step)
 
 
-def _fetch_ahead(row: Array) -> None:
+def _fetch_ahead(row: Array, distance: int, level: int = 1) -> None:
     for line in range(0, row.count, CACHE_LINE // 4):
-        (row.at(line) + _AHEAD_BYTES).prefetch()
+        (row.at(line) + distance).prefetch(level)
