@@ -110,24 +110,26 @@ def test_only_passes_with_a_prompt_leave_the_fused_kernel(wide, open_service):
         assert reply_of(sequence) == stock_tokens(wide, sequence.tokens[: sequence.prompt_length], sequence.generated)
 
 
-def cache_bytes(service):
+def cache_bytes(service, spare_rows=True):
     """What the caches really hold on to."""
     holders = [*service.scheduler.sequences, *service.scheduler._prefixes.kept]
     layers = [layer for holder in holders if holder.cache is not None for layer in holder.cache.layers]
-    storages = [tensor.untyped_storage() for layer in layers for tensor in (layer.keys, layer.values)]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    tensors = [tensor for layer in layers for tensor in (layer.keys, layer.values)]
+    return sum({t.data_ptr(): t.untyped_storage().nbytes() if spare_rows else t.nbytes for t in tensors}.values())
 
 
 def test_a_full_cache_makes_sequences_wait_or_step_back_and_stays_in_the_plan(tiny, open_service):
     service = open_service(tiny, max_context=48, cache_tokens=64)
     planner = service.model.pager.cache.planner
     plan, per_token = planner.plan, planner.trunk.cache_per_token
-    sequences, peak = [submit(service, random_prompt(10, seed), 30, logit_bias={256: -100}) for seed in range(6)], 0
+    sequences = [submit(service, random_prompt(10, seed), 30, logit_bias={256: -100}) for seed in range(6)]
+    peak = held = 0
     while service.scheduler.sequences:
         service.scheduler.step()
-        peak = max(peak, cache_bytes(service))
+        peak, held = max(peak, cache_bytes(service, spare_rows=False)), max(held, cache_bytes(service))
     assert 48 * per_token < peak <= 64 * per_token and service.scheduler.totals["preemptions"]
     planned = 64 + 48 + 4 * fused.BATCH_SPARE_POSITIONS
+    assert held <= planned * per_token
     assert planner.plan is plan and {row.label: row.device for row in plan.rows}["KV cache"] == planned * per_token
     for seed, sequence in enumerate(sequences):
         assert reply_of(sequence) == stock_tokens(tiny, random_prompt(10, seed), 30, suppress_tokens=[256])

@@ -42,7 +42,8 @@ class KeyValues:
     def fields(self, layer: Any, padding: Sequence[int], spare: int) -> list[Fields]:
         """Make room for a token. `padding` is how many positions at the start of each sequence it must not see."""
         ours = getattr(layer, "keys", 0) is self._views[0] and layer.values is self._views[1]
-        if not ours or self._stop == self._capacity or len(padding) != len(layer.keys):
+        room = self._capacity - self._stop  # a sequence that joins a batch gives up what it had alone
+        if not ours or not 0 < room <= (spare or room) or len(padding) != len(layer.keys):
             self._adopt(layer, len(padding), spare)
         seen, found = min(self._stop - self._start + 1, self._window or self._capacity), []
         (keys, values), (key_bytes, value_bytes) = self._addresses, self._row_bytes
