@@ -90,7 +90,7 @@ def prefill(_: argparse.Namespace) -> None:
         matrices, rates = copies(format, height, width, pool), []
         for tokens in counts:
             x, some = torch.randn(tokens, width).bfloat16(), matrices[: max(1, len(matrices) * 16 // max(tokens, 16))]
-            spent = seconds(lambda x=x, some=some: [matrix.apply(x).shape for matrix in some], 3)
+            spent = seconds(lambda x=x, some=some: [matrix.apply_to_many(x) is None for matrix in some], 3)
             rates.append(2e-9 * tokens * height * width * len(some) / spent)
         rows.append([name, *rates])
     print_table(["Matrix", *(f"{tokens} tokens" for tokens in counts)], rows)

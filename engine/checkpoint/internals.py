@@ -4,10 +4,12 @@ import copy
 import inspect
 import logging
 import re
+import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -134,6 +136,37 @@ def maths_of(stock: Any, lora_scale: float = 0.0, format: LayerFormat = None) ->
         transposed=stock.is_transposed,
         lora_scale=lora_scale,
     ).with_format(format)
+
+
+_CHUNKED_DELTA_RULE = "torch_chunk_gated_delta_rule"
+_delta_rule: ContextVar[Callable[..., Any] | None] = ContextVar("delta_rule", default=None)
+
+
+def replace_chunked_delta_rule(module: nn.Module, rule: Callable[..., Any]) -> None:
+    """If this is a gated delta net, have it call `rule(stock function, ...)` for several tokens.
+
+    The function is a global of its family's file. So that gets a switch, which only this module's forward throws.
+    """
+    family = vars(sys.modules[type(module).__module__]) if type(module).__name__.endswith("GatedDeltaNet") else {}
+    if _CHUNKED_DELTA_RULE not in family:
+        return
+    if getattr(family[_CHUNKED_DELTA_RULE], "func", None) is not _switched:
+        stock = family[_CHUNKED_DELTA_RULE]
+        family[_CHUNKED_DELTA_RULE] = update_wrapper(partial(_switched, stock), stock)
+    module.forward = partial(_with_delta_rule, module, rule)
+
+
+def _switched(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    rule = _delta_rule.get()
+    return stock(*args, **kwargs) if rule is None else rule(stock, *args, **kwargs)
+
+
+def _with_delta_rule(module: nn.Module, rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    before = _delta_rule.set(rule)
+    try:
+        return type(module).forward(module, *args, **kwargs)
+    finally:
+        _delta_rule.reset(before)
 
 
 def post_norm_of(stock: Any) -> Callable[[Tensor, Tensor], Tensor] | None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from pagemoe.experts import train_prefetch
 from pagemoe.experts.cache import ExpertCache
 from pagemoe.experts.driver import Executor, drive
-from pagemoe.experts.executors import per_expert, rectangle
+from pagemoe.experts.executors import per_expert, rectangle, staged
 from pagemoe.experts.executors.tiled_check import uses_tiles
 from pagemoe.experts.executors.token import LoneToken, Token, TokenExecutor, TokenKernel
 from pagemoe.experts.maths import ExpertMaths
@@ -67,6 +67,7 @@ class ExpertLayer:
         self.version = 0  # rises whenever weights change
         self.dtype = torch.float32  # the model's, which says whether kernels may round activations
         self._token_kernel: TokenKernel | None = None
+        self._staged: staged.StagedKernel | None = None
 
     @property
     def held(self) -> range:
@@ -175,6 +176,8 @@ class ExpertLayer:
             return rectangle.Forward(self.maths, routing, hidden, weights, self.output_size)
         if routing.is_lone_token and self._repays_compiling and (kernel := self.token_kernel()):
             return LoneToken(kernel, routing, hidden, weights)
+        if hidden.is_cpu and (stages := self._staged_kernel(hidden.dtype)).serves(routing):
+            return staged.Forward(stages, routing, hidden, weights)
         if uses_tiles(self.maths, self._specs(), routing, hidden):
             from pagemoe.experts.executors import tiled  # it imports Triton
 
@@ -207,6 +210,12 @@ class ExpertLayer:
         with ExitStack() as stack:
             streams = [stack.enter_context(pool.stream(keys, window=WINDOW)) for pool in pools]
             yield (pages[0].tensors | pages[-1].tensors for pages in zip(*streams, strict=True))
+
+    def _staged_kernel(self, dtype: torch.dtype) -> staged.StagedKernel:
+        layouts = [pool.layers[self.index].layout for pool in self.cache.inputs_of(self.index)]
+        if self._staged is None or (self._staged.layouts, self._staged.dtype) != (layouts, dtype):
+            self._staged = staged.StagedKernel(self.maths, layouts, dtype)
+        return self._staged
 
     def _specs(self) -> dict[str, Spec]:
         pools = self.cache.inputs_of(self.index)

@@ -1,7 +1,5 @@
 """An unmerged low-rank adapter's update, in one CPU kernel where torch would make two casts and two thin products."""
 
-import struct
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -25,6 +23,7 @@ def add_update(y: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float) -> 
     x, tokens, threads = x.contiguous(), y.numel() // outputs, cpu.use_threads(torch.get_num_threads())
     addresses = x.data_ptr(), y.data_ptr(), down.data_ptr(), up.data_ptr()
     room = scratch.address(low_rank.scratch_bytes(tokens, rank, threads))
-    task = np.array([*addresses, *struct.unpack("i", struct.pack("f", scale)), tokens, rank, inputs, outputs, room])
-    cpu.in_stages(*low_rank.kernels(KINDS[x.dtype]), task, threads)
+    task = np.array([*addresses, low_rank.bits_of(scale), tokens, rank, inputs, outputs, room])
+    for stage in low_rank.kernels(KINDS[x.dtype]):
+        cpu.on_threads(stage, task, threads)
     return True

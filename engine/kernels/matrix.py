@@ -15,10 +15,11 @@ from pagemoe.kernels import backends, selfcheck
 from pagemoe.kernels.precision import needs_widening, product, product_in_blocks
 from pagemoe.quant import codes
 from pagemoe.quant.formats import Dense, Format
-from pagemoe.torch_internals import transforms_active
+from pagemoe.torch_internals import cpu_has_amx, transforms_active
 
 FEW_ROWS = 4  # up to here, reading the weights is the whole cost, and a kernel beats a matrix library
 LEAST_WEIGHTS = 1 << 16  # a smaller matrix would never repay the seconds that compiling takes
+_AMX_TOKENS = 64
 _BLOCK_WEIGHTS = 1 << 21  # dequantised at once
 KINDS = {torch.float32: codes.F32, torch.bfloat16: codes.BF16, torch.float16: codes.F16}
 _DENSE = {kind: Dense(kind=kind) for kind in KINDS.values()}
@@ -45,10 +46,10 @@ def cpu_kernels() -> Any:
 
 
 @functools.cache
-def _kernels_of(format: Format, may_round: bool) -> tuple[int, ...]:
+def _dots() -> Any:
     from pagemoe.kernels.cpu import dots
 
-    return dots.kernels(format, may_round)
+    return dots
 
 
 @functools.cache
@@ -82,12 +83,6 @@ scratch = _Scratch()
 def may_round(dtype: torch.dtype) -> bool:
     """Whether a model of this dtype lets a kernel round its activations to 16-bit integers."""
     return dtype.itemsize < 4
-
-
-def multiplies_directly(format: Format, dtype: torch.dtype) -> bool:
-    """Whether a CPU multiplies any number of such rows by the stored weights, in integers."""
-    usable = dtype in KINDS and may_round(dtype) and format.cpu_decoder is not None and cpu_kernels() is not None
-    return usable and _panels().suits(format)
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,8 +120,12 @@ class Matrix:
 
         The first of each format compiles that format's kernels.
         """
-        kernels = _kernels_of(self.format or _DENSE[KINDS[self.data.dtype]], may_round(dtype))
+        kernels = _dots().kernels(self._cpu_format, may_round(dtype))
         return np.array([*self._fields(), *kernels, 0, 0], np.int64)
+
+    @property
+    def _cpu_format(self) -> Format:
+        return self.format or _DENSE[KINDS[self.data.dtype]]
 
     def _fields(self) -> list[int]:
         (rows, columns), data, scales, extra = self.shape, self.data, self.scales, self.extra
@@ -157,31 +156,51 @@ class Matrix:
         cpu.multiply(jobs, cpu.use_threads(torch.get_num_threads()))
         return y.to(x.dtype)
 
+    def takes_many(self, dtype: torch.dtype, tokens: int) -> bool:
+        """Whether the CPU's kernel is the way to multiply about so many rows of a half-precision model.
+
+        torch's bf16 products can use AMX, which ours cannot, and with enough rows that repays dequantising for it.
+        """
+        if dtype not in KINDS or not may_round(dtype) or not self.suits_kernels:
+            return False
+        if self.format is None and self.data.dtype != dtype:
+            return False
+        if dtype == torch.bfloat16 and tokens >= _AMX_TOKENS and cpu_has_amx():
+            return False
+        return cpu_kernels() is not None and _panels().suits(self._cpu_format, len(self.data))
+
+    def stages(self, kind: int) -> tuple[tuple[int, ...], np.ndarray]:
+        """The functions that multiply many rows of a floating `kind`, and their task without its last four fields."""
+        task = np.array([*self._fields(), *[0] * (_panels().FIELDS - codes.ROUND)], np.int64)
+        return _panels().kernels(self._cpu_format, kind), task
+
+    def apply_to_many(self, x: Tensor) -> Tensor | None:
+        """As `apply_to_few`, for any number of rows, in half precision on a CPU."""
+        if not (x.is_cpu and self.data.is_cpu and len(x) and _is_plain(x) and self.takes_many(x.dtype, len(x))):
+            return None
+        cpu, panels, (rows, columns), x = cpu_kernels(), _panels(), self.shape, x.contiguous()
+        y, threads = x.new_empty((len(x), rows)), cpu.use_threads(torch.get_num_threads())
+        (stages, task), step = self.stages(KINDS[x.dtype]), panels.tokens_at_once(len(x))
+        task[panels.SCRATCH] = scratch.address(panels.scratch_bytes(step, columns, threads))
+        for start in range(0, len(x), step):
+            task[codes.INPUT] = x.data_ptr() + start * columns * x.itemsize
+            task[codes.OUTPUT] = y.data_ptr() + start * rows * x.itemsize
+            task[panels.TOKENS] = min(step, len(x) - start)
+            for stage in stages:
+                cpu.on_threads(stage, task, threads)
+        return y
+
     def apply(self, x: Tensor) -> Tensor:
         """`x @ W.T`, in the dtype of `x`."""
         if (y := self.apply_to_few(x)) is not None:
             return y
         if self.format is None:
             return product(x, self.data.T)
-        direct = x.is_cpu and multiplies_directly(self.format, x.dtype) and self.suits_kernels
-        if direct and len(x) and len(self.data) >= _panels().LEAST_ROWS and _is_plain(x):
-            return self._apply_to_many(x.contiguous())
+        if (y := self.apply_to_many(x)) is not None:
+            return y
         wide = x.float() if needs_widening(x.dtype, x.device) else x
         y = product_in_blocks(wide, len(self.data), self._blocks(), functools.partial(self.dense, wide.dtype))
         return y.to(x.dtype)
-
-    def _apply_to_many(self, x: Tensor) -> Tensor:
-        cpu, panels, (rows, columns) = cpu_kernels(), _panels(), self.shape
-        y, threads = x.new_empty((len(x), rows)), cpu.use_threads(torch.get_num_threads())
-        step = panels.tokens_at_once(len(x))
-        task = np.array([*self._fields(), *[0] * (panels.FIELDS - codes.ROUND)], np.int64)
-        task[panels.SCRATCH] = scratch.address(panels.scratch_bytes(step, columns, threads))
-        for start in range(0, len(x), step):
-            task[codes.INPUT] = x.data_ptr() + start * columns * x.itemsize
-            task[codes.OUTPUT] = y.data_ptr() + start * rows * x.itemsize
-            task[panels.TOKENS] = min(step, len(x) - start)
-            cpu.in_stages(*panels.kernels(self.format, KINDS[x.dtype]), task, threads)
-        return y
 
     def pull(self, dy: Tensor) -> Tensor:
         """`dy @ W`, in the dtype of `dy`."""

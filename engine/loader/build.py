@@ -24,6 +24,7 @@ from pagemoe.memory.machine import resolve_device
 from pagemoe.memory.needs import DEFAULT_CONTEXT, Budget, StateSpecs, Training, Trunk, Workload
 from pagemoe.memory.plan import WINDOW, Alternatives, halvings
 from pagemoe.models.attention import attend_in_blocks
+from pagemoe.models.delta_prefill import speed_up_delta_nets
 from pagemoe.models.layer import ModelExperts, router_beside
 from pagemoe.models.lora import adapt_attention, adapter_pages, is_adapter
 from pagemoe.models.paged import Provenance
@@ -146,6 +147,7 @@ class ModelLoader:
         self._choose_trainable(model)
         self._attach_experts(model)
         speed_up_linears(model)
+        speed_up_delta_nets(model)
         if not self.planner.trunk.score_heads:
             attend_in_blocks(model)
         model.__class__ = paged_class(type(model))

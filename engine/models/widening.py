@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from pagemoe.kernels.matrix import Matrix
 from pagemoe.kernels.precision import add_product, product
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -48,7 +49,8 @@ class _WideLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, weight: Tensor) -> Tensor:
-        return product(x.float(), weight.T).to(x.dtype)
+        y = Matrix(weight.detach()).apply_to_many(x.detach())
+        return product(x.float(), weight.T).to(x.dtype) if y is None else y
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:

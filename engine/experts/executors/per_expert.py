@@ -13,7 +13,6 @@ from torch import Tensor
 from pagemoe.experts.driver import Arrival
 from pagemoe.experts.maths import ExpertMaths
 from pagemoe.experts.routing import Routing
-from pagemoe.kernels.matrix import multiplies_directly
 from pagemoe.kernels.precision import at_least_fp32, needs_widening
 
 
@@ -27,8 +26,8 @@ def pads(dtype: torch.dtype, device: torch.device) -> bool:
 
 
 class _Pass:
-    def __init__(self, maths: ExpertMaths, routing: Routing, x: Tensor, direct: bool = False) -> None:
-        self._maths, self._routing, self._x, padded = maths, routing, x, pads(x.dtype, x.device) and not direct
+    def __init__(self, maths: ExpertMaths, routing: Routing, x: Tensor) -> None:
+        self._maths, self._routing, self._x, padded = maths, routing, x, pads(x.dtype, x.device)
         sizes = {e: size if padded else routing.loads[e] for size, group in routing.groups().items() for e in group}
         self._blocks = routing.blocks(sizes)
         self.experts: Sequence[int] = list(sizes)
@@ -40,13 +39,7 @@ class _Pass:
 class Forward(_Pass):
     def __init__(self, maths: ExpertMaths, routing: Routing, hidden: Tensor, weights: Tensor, outputs: int) -> None:
         # Widening costs more than it saves for a single row, except in the transposed layout.
-        direct = (
-            hidden.is_cpu
-            and bool(maths.formats)
-            and all(f and multiplies_directly(f, hidden.dtype) for f in maths.formats)
-        )
-        narrow = direct or (routing.tokens == 1 and not maths.transposed)
-        super().__init__(maths, routing, hidden.detach() if narrow else _widened(hidden), direct)
+        super().__init__(maths, routing, hidden if routing.tokens == 1 and not maths.transposed else _widened(hidden))
         self._weights, self._rows = weights, routing.new_rows(outputs, self._x.dtype)
 
     def add_wave(self, wave: Sequence[Arrival]) -> None:

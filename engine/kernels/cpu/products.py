@@ -84,12 +84,21 @@ def multiply(jobs: Array, threads: int) -> None:
 
 
 @njit(parallel=True, **OPTIONS)
-def in_stages(first: int, second: int, task: Array, threads: int) -> None:
-    """Call two functions of `(task, thread, threads)` on every thread. All finish one before any starts the other."""
+def on_threads(function: int, task: Array, threads: int) -> None:
+    """Call a compiled function of `(task, thread, threads)` on every thread."""
     for thread in prange(threads):
-        call(first, (np.int64(task.ctypes.data), np.int64(thread), threads))
-    for thread in prange(threads):
-        call(second, (np.int64(task.ctypes.data), np.int64(thread), threads))
+        call(function, (np.int64(task.ctypes.data), np.int64(thread), threads))
+
+
+@njit(**OPTIONS)
+def for_each_piece(functions: Array, tasks: Array, bases: Array, pieces: Array, threads: int) -> None:
+    """Run the stages in order for each piece. To each field of a task, a piece adds the entry that `bases` names."""
+    task = np.empty(tasks.shape[1], np.int64)
+    for piece in range(len(pieces)):
+        for stage in range(len(functions)):
+            for field in range(len(task)):
+                task[field] = tasks[stage, field] + pieces[piece, bases[stage, field]]
+            on_threads(functions[stage], task, threads)
 
 
 @njit(**OPTIONS)

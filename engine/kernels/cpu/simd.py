@@ -210,6 +210,10 @@ class Value:
         name = f"v{kind.count}f32" if isinstance(kind, ir.VectorType) else "f32"
         return self._like(self.code.call(f"llvm.fmuladd.{name}", kind, *arguments))
 
+    def add_bf16_pairs(self, a: "Value", b: "Value") -> "Value":
+        """These 16 sums plus the products of two bf16 in each `i32` lane. It needs the feature `avx512bf16`."""
+        return self._like(self.code.call("llvm.x86.avx512bf16.dpbf16ps.512", self.ir.type, self.ir, a.ir, b.ir))
+
     def to(self, dtype: str) -> "Value":
         """The same numbers. Floats do not convert to integers."""
         bits, signed = int(dtype[1:]), self.dtype[0] == "i"
@@ -217,6 +221,8 @@ class Value:
             name = "sitofp" if signed else "uitofp"
         elif bits == self.bits:
             return self._like(self.ir, dtype)
+        elif self.is_float and self.code.target.triple.startswith("x86") and not self.code.target.has("f16c"):
+            return _from_half(self) if bits > self.bits else _to_half(self)
         elif self.is_float:
             name = "fpext" if bits > self.bits else "fptrunc"
         else:
@@ -307,6 +313,23 @@ class Value:
         self.store((rounded >> 16).to("u16"))
 
 
+def _from_half(halves: Value) -> Value:
+    """Without F16C, LLVM would call a function that a process may not have. Nor may `_to_half` leave it to LLVM."""
+    bits = halves.view("u16").to("u32")
+    size = (bits & 0x7FFF) << 13
+    finite = (size.view("f32") * 2.0**112).view("u32")
+    return (finite.where(size < 0x7C00 << 13, size | 0x7F800000) | (bits & 0x8000) << 16).view("f32")
+
+
+def _to_half(values: Value) -> Value:
+    bits = values.view("u32")
+    size = bits & 0x7FFFFFFF
+    subnormal = (size.view("f32") + 0.5).view("u32") - 0x3F000000
+    normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1) >> 13).minimum(0x7C00)
+    found = subnormal.where(size < 113 << 23, normal).where(size < 0x7F800001, 0x7E00)
+    return (found | bits >> 16 & 0x8000).to("u16").view("f16")
+
+
 def concat(values: Sequence[Value]) -> Value:
     if len(values) == 1:
         return values[0]
@@ -323,7 +346,7 @@ class PairSums:
     """
 
     def __init__(self, target: Target) -> None:
-        self._paired = target.triple.startswith("x86_64")
+        self._paired = target.has("sse2") or target.has("avx2")
 
     def zero(self, code: Code, pairs: int) -> Value:
         return code.constant(0, "i32", pairs if self._paired else 2 * pairs)
