@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pagemoe.kernels.matrix import KINDS, LEAST_WEIGHTS, cpu_kernels, scratch
+from pagemoe.kernels.matrix import KINDS, LEAST_WEIGHTS, cpu_kernels
+from pagemoe.kernels.scratch import scratch
 from pagemoe.quant.codes import GROUP
 from pagemoe.torch_internals import transforms_active
 
@@ -22,7 +23,7 @@ def add_update(y: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float) -> 
 
     x, tokens, threads = x.contiguous(), y.numel() // outputs, cpu.use_threads(torch.get_num_threads())
     addresses = x.data_ptr(), y.data_ptr(), down.data_ptr(), up.data_ptr()
-    room = scratch.address(low_rank.scratch_bytes(tokens, rank, threads))
+    room = scratch(low_rank.scratch_bytes(tokens, rank, threads))
     task = np.array([*addresses, low_rank.bits_of(scale), tokens, rank, inputs, outputs, room])
     for stage in low_rank.kernels(KINDS[x.dtype]):
         cpu.on_threads(stage, task, threads)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,14 +11,15 @@ import torch
 from torch import Tensor
 
 from pagemoe.kernels import backends, selfcheck
-from pagemoe.kernels.precision import needs_widening, product, product_in_blocks
+from pagemoe.kernels.precision import at_least_fp32, needs_widening, product, product_in_blocks
+from pagemoe.kernels.scratch import scratch
 from pagemoe.quant import codes
 from pagemoe.quant.formats import Dense, Format
 from pagemoe.torch_internals import cpu_has_amx, transforms_active
 
 FEW_ROWS = 4  # up to here, reading the weights is the whole cost, and a kernel beats a matrix library
 LEAST_WEIGHTS = 1 << 16  # a smaller matrix would never repay the seconds that compiling takes
-_AMX_TOKENS = 64
+_AMX_TOKENS = 64  # see `takes_many`
 _BLOCK_WEIGHTS = 1 << 21  # dequantised at once
 KINDS = {torch.float32: codes.F32, torch.bfloat16: codes.BF16, torch.float16: codes.F16}
 _DENSE = {kind: Dense(kind=kind) for kind in KINDS.values()}
@@ -64,22 +64,6 @@ def _is_plain(x: Tensor) -> bool:
     return not (x.requires_grad or transforms_active())
 
 
-class _Scratch(threading.local):
-    """Memory that a thread's kernels reuse, since a fresh few megabytes would fault on every call."""
-
-    _memory = np.empty(0, np.uint8)
-    _address = 0
-
-    def address(self, size: int) -> int:
-        if size > len(self._memory):
-            self._memory = np.empty(size, np.uint8)
-            self._address = self._memory.ctypes.data
-        return self._address
-
-
-scratch = _Scratch()
-
-
 def may_round(dtype: torch.dtype) -> bool:
     """Whether a model of this dtype lets a kernel round its activations to 16-bit integers."""
     return dtype.itemsize < 4
@@ -120,8 +104,14 @@ class Matrix:
 
         The first of each format compiles that format's kernels.
         """
-        kernels = _dots().kernels(self._cpu_format, may_round(dtype))
-        return np.array([*self._fields(), *kernels, 0, 0], np.int64)
+        return self._job(self._rounds(dtype))
+
+    def _rounds(self, dtype: torch.dtype) -> bool:
+        format = self._cpu_format
+        return may_round(dtype) and _dots().has_integer_levels(format) and cpu_kernel_passes(format, many=False)
+
+    def _job(self, rounds: bool) -> np.ndarray:
+        return np.array([*self._fields(), *_dots().kernels(self._cpu_format, rounds), 0, 0], np.int64)
 
     @property
     def _cpu_format(self) -> Format:
@@ -147,10 +137,11 @@ class Matrix:
         if x.is_cuda:
             served = self.format and self.format.code != codes.OTHER and not backends.turned_off()
             return _on_cuda(self, x) if served and cuda_kernel_passes(self.format, x.device) else None
-        if (cpu := cpu_kernels()) is None:
-            return None
-        wide = x.float().contiguous()
-        y, jobs = wide.new_empty((len(x), len(self.data))), np.tile(self.descriptor(x.dtype), (len(x), 1))
+        return self._by_dots(x, self._rounds(x.dtype)) if cpu_kernels() else None
+
+    def _by_dots(self, x: Tensor, rounds: bool) -> Tensor:
+        cpu, wide = cpu_kernels(), x.float().contiguous()
+        y, jobs = wide.new_empty((len(x), len(self.data))), np.tile(self._job(rounds), (len(x), 1))
         for row, job in enumerate(jobs):
             job[codes.INPUT], job[codes.OUTPUT] = (t.data_ptr() + 4 * row * t.shape[1] for t in (wide, y))
         cpu.multiply(jobs, cpu.use_threads(torch.get_num_threads()))
@@ -167,7 +158,8 @@ class Matrix:
             return False
         if dtype == torch.bfloat16 and tokens >= _AMX_TOKENS and cpu_has_amx():
             return False
-        return cpu_kernels() is not None and _panels().suits(self._cpu_format, len(self.data))
+        format = self._cpu_format
+        return bool(cpu_kernels()) and _panels().suits(format, len(self.data)) and cpu_kernel_passes(format, many=True)
 
     def stages(self, kind: int) -> tuple[tuple[int, ...], np.ndarray]:
         """The functions that multiply many rows of a floating `kind`, and their task without its last four fields."""
@@ -178,10 +170,13 @@ class Matrix:
         """As `apply_to_few`, for any number of rows, in half precision on a CPU."""
         if not (x.is_cpu and self.data.is_cpu and len(x) and _is_plain(x) and self.takes_many(x.dtype, len(x))):
             return None
+        return self._by_panels(x)
+
+    def _by_panels(self, x: Tensor) -> Tensor:
         cpu, panels, (rows, columns), x = cpu_kernels(), _panels(), self.shape, x.contiguous()
         y, threads = x.new_empty((len(x), rows)), cpu.use_threads(torch.get_num_threads())
         (stages, task), step = self.stages(KINDS[x.dtype]), panels.tokens_at_once(len(x))
-        task[panels.SCRATCH] = scratch.address(panels.scratch_bytes(step, columns, threads))
+        task[panels.SCRATCH] = scratch(panels.scratch_bytes(step, columns, threads))
         for start in range(0, len(x), step):
             task[codes.INPUT] = x.data_ptr() + start * columns * x.itemsize
             task[codes.OUTPUT] = y.data_ptr() + start * rows * x.itemsize
@@ -206,9 +201,8 @@ class Matrix:
         """`dy @ W`, in the dtype of `dy`."""
         if self.format is None:
             return product(dy, self.data)
-        return functools.reduce(
-            torch.add, (torch.mm(dy[:, rows], self.dense(dy.dtype, rows)) for rows in self._blocks())
-        )
+        parts = (torch.mm(dy[:, rows], self.dense(dy.dtype, rows)) for rows in self._blocks())
+        return functools.reduce(lambda total, part: total.to(at_least_fp32(dy.dtype)) + part, parts).to(dy.dtype)
 
     def dense(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
         """Dequantised rows. They must start a block."""
@@ -231,6 +225,20 @@ class Matrix:
         height = math.lcm(*self._heights())
         step = max(1, _BLOCK_WEIGHTS // self.shape[1] // height) * height
         return [slice(start, start + step) for start in range(0, len(self.data), step)]
+
+
+@functools.cache
+def cpu_kernel_passes(format: Format, *, many: bool) -> bool:
+    """Of the kernel for many rows, or of the one that rounds a few. What LLVM makes of them differs with the CPU."""
+
+    def compare() -> None:
+        generator, columns = torch.Generator().manual_seed(0), -(-352 // format.unit.columns) * format.unit.columns
+        matrix = Matrix.of(format, format.sample(40, columns, generator))
+        x = torch.randn(11, columns, generator=generator, dtype=torch.float32).bfloat16()
+        found = matrix._by_panels(x) if many else matrix._by_dots(x, rounds=True)
+        selfcheck.assert_near(found, x.double() @ format.dequantise(*matrix.tensors).double().T, 2**-7)
+
+    return selfcheck.passes(f"the CPU's {format.name} kernel", compare)
 
 
 def _on_cuda(matrix: Matrix, x: Tensor) -> Tensor:

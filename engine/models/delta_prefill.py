@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from pagemoe.checkpoint import internals
 from pagemoe.kernels import selfcheck
-from pagemoe.kernels.matrix import KINDS, LEAST_WEIGHTS, cpu_kernels, scratch
-from pagemoe.pager.buffers import round_up
+from pagemoe.kernels.matrix import KINDS, LEAST_WEIGHTS, cpu_kernels
+from pagemoe.kernels.scratch import scratch
 from pagemoe.quant.codes import GROUP
 from pagemoe.torch_internals import transforms_active
 
@@ -52,7 +52,7 @@ def delta_rule(*inputs: Tensor, g: Tensor, beta: Tensor, state: Tensor | None) -
         cpu.use_threads(torch.get_num_threads()),
         [t.data_ptr() for t in (query, key, value, controls, state)],
     )
-    room = round_up(scratch.address(4 * kernel.COLUMNS * key_size * threads + 64), 64)
+    room = scratch(4 * kernel.COLUMNS * key_size * threads)
     task = np.array([*addresses, batch * heads, sharing, tokens, key_size, value_size, room], np.int64)
     cpu.on_threads(kernel.kernel(), task, threads)
     return value.transpose(1, 2).to(inputs[0].dtype, memory_format=torch.contiguous_format, copy=True), state

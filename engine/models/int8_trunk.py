@@ -19,8 +19,9 @@ _PROJECTIONS = {
 
 
 def _is_plain(module: nn.Module) -> bool:
-    """Any other subclass has a forward of its own."""
-    return type(module) in (nn.Linear, nn.Embedding, LoraLinear) or isinstance(module, QuantisedWeight)
+    """Gemma's embedding only scales what `nn.Embedding` gives. Any other subclass may read its weight directly."""
+    scaled = isinstance(module, nn.Embedding) and type(module).__name__.endswith("ScaledWordEmbedding")
+    return scaled or type(module) in (nn.Linear, nn.Embedding, LoraLinear) or isinstance(module, QuantisedWeight)
 
 
 def quantisable(model: PreTrainedModel) -> list[str]:

@@ -79,6 +79,12 @@ class Dense(Format):
     def unit(self) -> Unit:  # type: ignore[override]
         return Unit(GROUP, GROUP * (4 if self.kind == codes.F32 else 2))
 
+    def dequantise(self, data: Tensor) -> Tensor:
+        return data.float()
+
+    def quantise(self, weight: Tensor) -> tuple[Tensor]:
+        return (weight.to({codes.F32: torch.float32, codes.BF16: torch.bfloat16, codes.F16: torch.float16}[self.kind]),)
+
 
 class Int8(Format):
     name, unit, cpu_decoder, code = "int8", Unit(GROUP, GROUP), "decoders.int8", codes.INT8

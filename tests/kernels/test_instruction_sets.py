@@ -26,6 +26,7 @@ def other_x86(request, monkeypatch):
     target = Target(host().triple, *X86[request.param])
     monkeypatch.setattr(native, "host", lambda: target)
     monkeypatch.setattr("pagemoe.kernels.matrix.cpu_has_amx", lambda: False)
+    monkeypatch.setattr("pagemoe.kernels.matrix.cpu_kernel_passes", lambda *_, **__: True)  # a failure must show
     for module in (dots, panels):
         monkeypatch.setattr(module, "kernels", module.kernels.__wrapped__)
 

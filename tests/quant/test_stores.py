@@ -30,6 +30,8 @@ from support import FAMILIES, assert_same_bits, assert_within, folder_bytes, loa
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/store-v1"
 RECORD, LAYER_1 = "pagemoe-store.json", "experts-00001.safetensors"
+GEMMA = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16, "head_dim": 8}
+GEMMA |= {"global_head_dim": 8, "hidden_size_per_layer_input": 0, "tie_word_embeddings": True}
 
 
 def spans(path):
@@ -65,6 +67,29 @@ def test_every_family_packs_with_odd_widths_and_an_int8_trunk(tmp_path, family):
         pack(model, tmp_path / name, quant=quant, int8_trunk=bool(quant))
         reference = dequantised_stock(tmp_path / name, source) if quant else load_stock(source)
         assert_within(logits_of(pagemoe.build_paged(tmp_path / name, "cpu", resident=2)), logits_of(reference), 1e-5)
+
+
+@pytest.mark.families
+@pytest.mark.parametrize(
+    ("family", "changes", "projections"),
+    [
+        ("qwen3_next", {}, {"in_proj_qkvz", "out_proj"}),
+        ("nemotron_h", {}, {"in_proj", "out_proj"}),
+        (
+            "deepseek_v3",
+            {"kv_lora_rank": 32, "q_lora_rank": 32},
+            {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"},
+        ),
+        ("gemma4_text", GEMMA, {"embed_tokens", "lm_head"}),
+    ],
+)
+def test_an_int8_trunk_covers_every_kind_of_mixer_and_a_scaled_embedding(tmp_path, family, changes, projections):
+    source = save_stock(tmp_path / "source", family, **changes)
+    store = packed(source, tmp_path / "store", "--int8-trunk")
+    converted = {name.rpartition(".")[2] for name in json.loads((store / RECORD).read_text())["int8_modules"]}
+    assert converted >= projections and not converted & {"in_proj_ba", "gate"}
+    expected = logits_of(dequantised_stock(store, source))
+    assert_within(logits_of(pagemoe.build_paged(store, "cpu", resident=2)), expected, 1e-5)
 
 
 def test_int4_takes_transposed_experts_with_biases(models, tmp_path):

@@ -176,9 +176,7 @@ def has_integer_levels(format: Format) -> bool:
 
 
 @cache
-def kernels(format: Format, may_round: bool) -> tuple[int, ...]:
-    """A job's fields from `ROUND` to `READ`."""
-    if may_round and not has_integer_levels(format):
-        return kernels(format, False)
-    found = native.compile_functions(functions(format, may_round))
+def kernels(format: Format, rounds: bool) -> tuple[int, ...]:
+    """A job's fields from `ROUND` to `READ`. Only a format with integer levels `rounds`."""
+    found = native.compile_functions(functions(format, rounds))
     return tuple(found.get(name, 0) for name in ("round", "dot", "dot_pair", "read"))

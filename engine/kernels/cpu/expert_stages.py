@@ -9,9 +9,10 @@ import torch
 from pagemoe.kernels.cpu import low_rank, native, panels, products
 from pagemoe.kernels.cpu.blocks import pointwise
 from pagemoe.kernels.cpu.blocks.arrays import Array
-from pagemoe.kernels.cpu.simd import CACHE_LINE, Value
-from pagemoe.kernels.matrix import KINDS, scratch
+from pagemoe.kernels.cpu.simd import Value
+from pagemoe.kernels.matrix import KINDS
 from pagemoe.kernels.projection import Activation, Projection
+from pagemoe.kernels.scratch import scratch
 from pagemoe.quant import codes
 
 # A piece is some of one expert's tokens: the addresses of the expert's slots, of the pass's input and output, of the
@@ -111,5 +112,5 @@ class ExpertStages:
         spare = max(
             panels.scratch_bytes(most, self._columns, threads), low_rank.scratch_bytes(most, self._rank, threads)
         )
-        pieces[:, SCRATCH] = -(-scratch.address(self._spare + spare + CACHE_LINE) // CACHE_LINE) * CACHE_LINE
+        pieces[:, SCRATCH] = scratch(self._spare + spare)
         products.for_each_piece(self._functions, self._tasks, self._bases, pieces, threads)

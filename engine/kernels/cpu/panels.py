@@ -36,7 +36,7 @@ def tokens_at_once(tokens: int) -> int:
 
 
 def scratch_bytes(tokens: int, columns: int, threads: int) -> int:
-    return threads * _THREAD_BYTES + (tokens + 1) * -(-columns // CHUNK) * (4 * CHUNK + 2 * _NOTES) + CACHE_LINE
+    return threads * _THREAD_BYTES + (tokens + 1) * -(-columns // CHUNK) * (4 * CHUNK + 2 * _NOTES)
 
 
 class _Buffers(NamedTuple):
@@ -68,7 +68,7 @@ class _Product:
         self.line = 4 * self.height  # bytes of a word of every row
         self.rows, self.columns, self.tokens = map(task.field, (codes.ROWS, codes.COLUMNS, TOKENS))
         self.padded = self.tokens + (self.tokens & 1)
-        self.scratch = (task.field(SCRATCH) + (CACHE_LINE - 1)) & -CACHE_LINE
+        self.scratch = task.field(SCRATCH)
 
     def _record(self, chunk: Value, token: Value) -> Value:
         """A token's prepared chunk."""
