@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from pagemoe.experts.driver import Arrival
-from pagemoe.experts.maths import BIAS, LORA_A, LORA_B, ExpertMaths
+from pagemoe.experts.executors.slot_layout import SlotLayout
+from pagemoe.experts.maths import ExpertMaths
 from pagemoe.experts.routing import Routing
 from pagemoe.kernels.matrix import KINDS
-from pagemoe.kernels.projection import Activation, Adapter, Projection, activation_like
+from pagemoe.kernels.projection import Projection
 from pagemoe.pager import interrupts
 from pagemoe.pager.layout import PageLayout
 from pagemoe.quant.codes import GROUP
@@ -30,28 +31,11 @@ class StagedKernel:
     """A layer's experts as stages, which are compiled when a pass first takes them."""
 
     def __init__(self, maths: ExpertMaths, layouts: Sequence[PageLayout], dtype: torch.dtype) -> None:
-        self.maths, self.layouts, self.dtype = maths, layouts, dtype
-        page = {
-            name: tensor
-            for layout in layouts
-            for name, tensor in layout.views(torch.empty(layout.nbytes, dtype=torch.uint8, device="meta")).items()
-        }
-        self.projections = [
-            Projection(
-                maths.matrix(page, name),
-                page.get(name + BIAS),
-                Adapter(page[name + LORA_A], page[name + LORA_B], maths.lora_scale) if maths.lora_scale else None,
-            )
-            for name in maths.projections
-        ]
+        self.layouts, self.dtype, self.slots = layouts, dtype, SlotLayout(maths, layouts)
 
     def serves(self, routing: Routing) -> bool:
         load = sum(routing.loads) // max(1, len(routing.experts))
-        return (
-            len(self.projections) == 2
-            and all(self._suits(p, load) for p in self.projections)
-            and bool(self._activation)
-        )
+        return all(self._suits(p, load) for p in self.slots.projections) and self.slots.activation is not None
 
     def _suits(self, projection: Projection, load: int) -> bool:
         adapter, bias = projection.adapter, projection.bias
@@ -60,26 +44,20 @@ class StagedKernel:
         return (bias is None or bias.dtype in KINDS) and projection.matrix.takes_many(self.dtype, load)
 
     @cached_property
-    def _activation(self) -> Activation | None:
-        return activation_like(self.maths.activation, self.projections[0].outputs)
-
-    @cached_property
     def stages(self) -> "ExpertStages":
         from pagemoe.kernels.cpu.expert_stages import ExpertStages
 
-        assert self._activation is not None
-        return ExpertStages(self.projections, self._activation, self.dtype)
-
-    def adapters_of(self, arrival: Arrival) -> int:
-        """The address of its adapters' slot."""
-        name = self.maths.last + LORA_A
-        return arrival.tensors[name].data_ptr() - self.layouts[-1].offsets[name] if self.maths.lora_scale else 0
+        assert self.slots.activation is not None
+        return ExpertStages(self.slots.projections, self.slots.activation, self.dtype)
 
 
 class Forward:
     def __init__(self, kernel: StagedKernel, routing: Routing, hidden: Tensor, weights: Tensor) -> None:
         self._kernel, self._routing, self._x, self._weights = kernel, routing, hidden.contiguous(), weights
-        self._rows, self._order = routing.new_rows(kernel.projections[-1].outputs, hidden.dtype), routing.by_expert()
+        self._rows, self._order = (
+            routing.new_rows(kernel.slots.projections[-1].outputs, hidden.dtype),
+            routing.by_expert(),
+        )
         self.experts: Sequence[int] = routing.experts
 
     def divide(self, experts: list[int], slots: int) -> None:
@@ -90,7 +68,10 @@ class Forward:
         x, y, tokens, assignments = (t.data_ptr() for t in (self._x, self._rows, *self._order[::-1]))
         for arrival in wave:
             first, stop = starts[arrival.expert : arrival.expert + 2]
-            slots, step = (arrival.address, self._kernel.adapters_of(arrival)), stages.tokens_at_once(stop - first)
+            slots, step = (
+                (arrival.address, self._kernel.slots.adapters_of(arrival)),
+                stages.tokens_at_once(stop - first),
+            )
             for start in range(first, stop, step):
                 pieces.append(
                     (0, *slots, x, y, tokens + 8 * start, assignments + 8 * start, 0, min(step, stop - start))

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from pagemoe.experts.driver import Arrival
-from pagemoe.experts.maths import BIAS, LORA_A, LORA_B, ExpertMaths
+from pagemoe.experts.executors.slot_layout import SlotLayout
+from pagemoe.experts.maths import ExpertMaths
 from pagemoe.experts.routing import Routing
 from pagemoe.kernels.matrix import KINDS, cpu_kernels
-from pagemoe.kernels.projection import Adapter, Projection, activation_like
 from pagemoe.pager.layout import PageLayout
 
 if TYPE_CHECKING:  # it imports Numba
@@ -30,22 +30,9 @@ class TokenKernel:
     def __init__(self, maths: ExpertMaths, layouts: Sequence[PageLayout], dtype: torch.dtype) -> None:
         """`layouts` is that of the weights, then that of any adapters."""
         self.layouts, self.dtype, self.usable = layouts, dtype, False
-        # A meta tensor's address is its offset, which is just what a program wants.
-        page = {
-            name: tensor
-            for layout in layouts
-            for name, tensor in layout.views(torch.empty(layout.nbytes, dtype=torch.uint8, device="meta")).items()
-        }
-        projections = [
-            Projection(
-                maths.matrix(page, name),
-                page.get(name + BIAS),
-                Adapter(page[name + LORA_A], page[name + LORA_B], maths.lora_scale) if maths.lora_scale else None,
-            )
-            for name in maths.projections
-        ]
+        self._slots = SlotLayout(maths, layouts)
+        projections, activation = self._slots.projections, self._slots.activation
         first, last = projections[0], projections[-1]
-        activation = activation_like(maths.activation, first.outputs) if maths.first else None
         if activation is None or dtype not in KINDS or not cpu_kernels():
             return
         from pagemoe.kernels.cpu.blocks import linear, machine
@@ -53,10 +40,6 @@ class TokenKernel:
 
         if all(linear.can_multiply(p.matrix) and (p.bias is None or p.bias.dtype in KINDS) for p in projections):
             self.usable, self.output_size, self.program = True, last.outputs, Program(dtype)
-            # Any of the adapters' tensors tells where their slot is.
-            self._landmark = next(
-                ((name, offset) for name, offset in layouts[-1].offsets.items() if maths.lora_scale), None
-            )
             inner = linear.project_all(self.program, [first], Place(machine.SOURCE, 0, first.inputs))
             linear.mlp(self.program, inner, activation, last, Place(machine.TARGET, 0, last.outputs))
             self._frames: Frames | None = None
@@ -69,12 +52,9 @@ class TokenKernel:
             self.program.finish()
         if self._frames is None or self._frames.rows < len(choices):
             self._frames = program.Frames(self.program, len(choices))
-        bases = [(arrival.address, self._adapters_of(arrival), x, y) for arrival, x, y in choices]
+        bases = [(arrival.address, self._slots.adapters_of(arrival), x, y) for arrival, x, y in choices]
         self._frames.bases[: len(bases), machine.WEIGHTS :] = bases
         self._frames.run(threads, rows=len(bases))
-
-    def _adapters_of(self, arrival: Arrival) -> int:
-        return 0 if self._landmark is None else arrival.tensors[self._landmark[0]].data_ptr() - self._landmark[1]
 
 
 class _Pass:
