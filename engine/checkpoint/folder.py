@@ -16,7 +16,7 @@ from pagemoe.checkpoint.gguf.tokenizer import Vocabulary
 from pagemoe.checkpoint.packed_format import STORE_FILE, StoreRecord
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.reader import StoredTensor, TensorFile
-from pagemoe.quant.published import take_scheme
+from pagemoe.quant.schemes import SETTINGS_FILES, Scheme, scheme_of, take_scheme
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 MAX_JSON_BYTES = 256 << 20
@@ -41,7 +41,7 @@ class Checkpoint:
         self.folder = folder
         self.config_values = read_json(folder / "config.json")  # as opened: the folder may move during a run
         self.config = make_config(self.config_values, str(folder / "config.json"))
-        self.format = take_scheme(self.config)  # of a published quantised checkpoint
+        self.format = take_scheme(self.config) or _scheme_beside(folder, self.config)  # if it was published quantised
         self.store = _store_record(folder)
         self.is_readable = files is None
         self.files = {name: TensorFile(folder / name) for name in _shard_names(folder)} if files is None else files
@@ -154,6 +154,13 @@ def load_tokenizer(folder: Path, config: PreTrainedConfig | None = None) -> Any:
 def small_files(folder: Path, patterns: tuple[str, ...] = SMALL_FILES) -> list[Path]:
     """The config, tokenizer and template files that travel with a model's weights."""
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
+
+def _scheme_beside(folder: Path, config: PreTrainedConfig) -> Scheme | None:
+    for name, method in SETTINGS_FILES.items():
+        if (folder / name).exists():
+            return scheme_of(config.model_type, {"quant_method": method} | read_json(folder / name))
+    return None
 
 
 def _store_record(folder: Path) -> StoreRecord | None:

@@ -24,6 +24,7 @@ from pagemoe.checkpoint.manifest import is_run
 from pagemoe.checkpoint.stored import check_stored
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.reader import TensorFile
+from pagemoe.quant.schemes import SETTINGS_FILES
 
 _HEADERS_AT_ONCE = 8
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:\w[\w./-]*)?")  # a GGUF's quantisation follows the colon
@@ -84,7 +85,7 @@ def _download(repository: str, revision: str | None, *, weights: bool) -> Path:
         options: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ["*/*"], "local_files_only": offline}
         return Path(snapshot_download(repository, revision=commit, **options))
 
-    small = [*SMALL_FILES, *DESCRIPTIONS]
+    small = [*SMALL_FILES, *DESCRIPTIONS, *SETTINGS_FILES]
     try:
         folder = fetch(small, revision, offline=True)
         if not _missing_weights(folder):

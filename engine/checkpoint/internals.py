@@ -32,6 +32,15 @@ from pagemoe.quant.formats import LayerFormat
 
 Step = Callable[[list[Tensor]], list[Tensor]]
 _KERNEL_ADVICE = re.compile("reference PyTorch implementation|fast path is not available|use_mamba_kernels")
+# Projections that every family calls as modules. Some read the weights of the others directly. Routers, and the small
+# projections that set a recurrence's decay and step, keep their type: they are few bytes, and errors there compound.
+CALLED_PROJECTIONS = {
+    *("q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "output_gate"),  # attention
+    *("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"),  # latent attention
+    *("in_proj_qkv", "in_proj_z", "in_proj_qkvz", "in_proj", "out_proj"),  # delta nets, Mamba, short convolutions
+    *("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", "input_linear", "output_linear"),  # dense MLPs
+    *("fc1_latent_proj", "fc2_latent_proj"),  # around latent experts
+}
 
 
 class Conversion(NamedTuple):
@@ -188,11 +197,26 @@ def places_of(skeleton: PreTrainedModel, keys: Iterable[str]) -> dict[str, Place
 def route_keys(skeleton: PreTrainedModel, keys: Iterable[str], targets: Iterable[str]) -> dict[str, KeyRoute]:
     """Which checkpoint keys transformers would load into each of the parameters named in `targets`."""
     found: dict[str, dict[str | None, list[str]]] = {target: {} for target in targets}
-    for key, (name, pattern) in places_of(skeleton, keys).items():
+    places = places_of(skeleton, keys)
+    for key, (name, pattern) in places.items():
         if name in found:
             found[name].setdefault(pattern, []).append(key)
     converters = _converters(skeleton)
-    return {target: _route(target, patterns, converters) for target, patterns in found.items()}
+    routes = {target: _route(target, patterns, converters) for target, patterns in found.items()}
+    return {target: route if route.parts else _unfused(skeleton, target, places) for target, route in routes.items()}
+
+
+def _unfused(skeleton: PreTrainedModel, target: str, places: Mapping[str, Place]) -> KeyRoute:
+    """Quantisers save each expert's projections as modules, even in a family that transformers knows only fused."""
+    owner, _, leaf = target.rpartition(".")
+    module = skeleton.get_submodule(owner)
+    if module.is_transposed or module.has_bias or not getattr(module, "is_concatenated", True):
+        return KeyRoute()
+    names = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
+    own = {key: place.name for key, place in places.items() if place.name.startswith(f"{owner}.")}
+    parts = [[key for key, name in own.items() if name.endswith(f".{part}.weight")] for part in names]
+    joins = [loading.MergeModulelist(dim=0), loading.Concatenate(dim=1)]
+    return KeyRoute(parts, joins[: len(parts)]) if all(parts) else KeyRoute()
 
 
 def share_of(skeleton: PreTrainedModel, pattern: str) -> tuple[int, int] | None:

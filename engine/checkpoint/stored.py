@@ -6,12 +6,14 @@ from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
 from pagemoe.checkpoint import internals
-from pagemoe.checkpoint.expert_layout import LayerLayout, decoder_layer_of, locate_experts
+from pagemoe.checkpoint.expert_layout import decoder_layer_of, locate_experts
 from pagemoe.checkpoint.folder import Checkpoint
 from pagemoe.checkpoint.packed_format import EXTRAS_FILE, FILLER, STORE_FILE, StoreRecord
+from pagemoe.checkpoint.quantised_pages import formats_of, page_of
 from pagemoe.checkpoint.towers import left_out_pattern
 from pagemoe.experts.maths import BIAS
 from pagemoe.pager.disk_tier import LayerPages
@@ -20,7 +22,8 @@ from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout
 from pagemoe.pager.origins import Assembly, Origin, SpilledPage, StoredPage
 from pagemoe.pager.reader import StoredTensor, row_blocks
-from pagemoe.quant.formats import SCALES, Format, Int8, LayerFormat, Mxfp4, format_for
+from pagemoe.quant.formats import SCALES, Format, Int8, LayerFormat, format_for
+from pagemoe.quant.grouped import GroupedInt, Nvfp4
 from pagemoe.quant.published import Quantised, dense_view
 
 
@@ -79,17 +82,46 @@ def open_stored(skeleton: PreTrainedModel, checkpoint: Checkpoint, *, in_phase: 
     if checkpoint.store is not None:
         files = (file for name, file in checkpoint.files.items() if name != EXTRAS_FILE)
         return _open_packed(skeleton, checkpoint.store, {k: t for file in files for k, t in file.tensors.items()})
-    view: dict[str, Any] = dense_view(checkpoint.tensors, checkpoint.format)
-    layers, paged = [], set()
+    view, layers, paged = view_of(skeleton, checkpoint), [], set()
     for layout in locate_experts(skeleton, view):
         paged |= layout.stored_keys()
         transposed = skeleton.get_submodule(layout.name).is_transposed
-        format = _format_of(layout, view, transposed)
-        origin: Callable[[int], StoredPage] = partial(_quantised_page if format else LayerLayout.origin, layout, view)
-        offsets = {name: assembly.parts[0].offset for name, assembly in origin(0).tensors.items()} if in_phase else None
-        page = PageLayout(page_specs(layout.page.specs, format, transposed), offsets)
-        layers.append(StoredLayer(layout.name, layout.index, LayerPages(page, layout.count, origin), format))
-    return StoredModel(layers, {key: tensor for key, tensor in view.items() if key not in paged})
+        formats = formats_of(layout, view, transposed)
+        origin = partial(page_of, layout, view, formats)
+        as_stored = {name: part.parts[0].offset for name, part in origin(0).tensors.items() if not part.convert}
+        page = PageLayout(page_specs(layout.page.specs, formats, transposed), as_stored if in_phase else None)
+        layers.append(StoredLayer(layout.name, layout.index, LayerPages(page, layout.count, origin), formats))
+    trunk = {key: tensor for key, tensor in view.items() if key not in paged}
+    return StoredModel(layers, trunk, _keep_quantised(skeleton, trunk))
+
+
+def view_of(skeleton: PreTrainedModel, checkpoint: Checkpoint) -> dict[str, Any]:
+    """A checkpoint's tensors as a dense one would have them."""
+    view = dense_view(checkpoint.tensors, checkpoint.format)
+    # AutoGPTQ gives every projection a bias, of zeros where the model has none.
+    beside = {key.removesuffix("qweight") + "bias" for key in checkpoint.tensors if key.endswith(".qweight")}
+    if biases := beside & view.keys():
+        state = skeleton.state_dict()
+        for key, place in internals.places_of(skeleton, biases).items():
+            if place.name not in state and not (checkpoint.is_readable and view[key][...].any()):
+                del view[key]
+    return view
+
+
+def _keep_quantised(skeleton: PreTrainedModel, trunk: dict[str, Any]) -> dict[str, StoredMatrix]:
+    """The trunk's projections of 4 bits, and of grouped integers. Blanks replace them; the rest are dequantised."""
+    small = {
+        key: t for key, t in trunk.items() if isinstance(t, Quantised) and isinstance(t.format, GroupedInt | Nvfp4)
+    }
+    modules, kept = dict(skeleton.named_modules()), {}
+    for key, (name, pattern) in internals.places_of(skeleton, small).items() if small else ():
+        owner, matrix = name.removesuffix(".weight"), small[key]
+        module, is_called = modules.get(owner), owner.rpartition(".")[2] in internals.CALLED_PROJECTIONS
+        as_stored = pattern is None and not matrix.scattered
+        if type(module) is nn.Linear and is_called and as_stored and module.weight.shape == matrix.shape:
+            kept[owner] = StoredMatrix(matrix.format, matrix.shape, matrix.tensors)
+            trunk[key] = blank(matrix.shape, module.weight.dtype)
+    return kept
 
 
 def skeleton_for(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
@@ -138,35 +170,6 @@ def _stores_own_head(skeleton: PreTrainedModel, checkpoint: Checkpoint) -> bool:
         for first, second in pairs
         for rows in row_blocks(first.shape)
     )
-
-
-def _format_of(layout: LayerLayout, view: Mapping[str, Any], transposed: bool) -> Format | None:
-    matrices = [parameter for name, parameter in layout.parameters.items() if not name.endswith(BIAS)]
-    stored = {key: view[key] for parameter in matrices for keys in parameter.route.parts for key in keys}
-    format = next((tensor.format for tensor in stored.values() if isinstance(tensor, Quantised)), None)
-    if format is None:
-        return None
-    for key, tensor in stored.items():
-        if not isinstance(tensor, Quantised):
-            raise PagemoeError(f"{key} is not quantised, but other experts of its layer are")
-    if transposed != isinstance(format, Mxfp4) or any(parameter.conversions for parameter in matrices):
-        raise PagemoeError(f"{layout.name} is {format.name} in a layout that pagemoe does not support")
-    for first in (parameter.route.parts[0][0] for parameter in matrices if len(parameter.route.parts) > 1):
-        if view[first].data.shape[-2] % format.block[0]:
-            raise PagemoeError(f"{first} does not fill whole {format.name} blocks, which is not supported")
-    return format
-
-
-def _quantised_page(layout: LayerLayout, view: Mapping[str, Any], expert: int) -> StoredPage:
-    tensors = {}
-    for name, parameter in layout.parameters.items():
-        if name.endswith(BIAS):
-            tensors[name] = parameter.assembly(view, expert)
-            continue
-        keys = [keys[expert if parameter.route.per_expert else 0] for keys in parameter.route.parts]
-        tensors[name] = parameter.assembly({key: view[key].data for key in keys}, expert)
-        tensors[name + SCALES] = parameter.assembly({key: view[key].scales for key in keys}, expert)
-    return StoredPage(tensors)
 
 
 def _open_packed(skeleton: PreTrainedModel, record: StoreRecord, tensors: dict[str, Any]) -> StoredModel:

@@ -13,12 +13,12 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from pagemoe.checkpoint import internals
+from pagemoe.checkpoint.expert_layout import locate_experts
 from pagemoe.checkpoint.folder import Checkpoint, read_json, usual_type
 from pagemoe.checkpoint.packed_format import EXTRAS_FILE, TRUNK_FILE
-from pagemoe.checkpoint.stored import OwnLayout
+from pagemoe.checkpoint.stored import OwnLayout, view_of
 from pagemoe.checkpoint.towers import language_model_name, left_out_pattern, prediction_fields
 from pagemoe.pager.reader import StoredTensor
-from pagemoe.quant.published import dense_view
 
 _TIED = "tie_word_embeddings"
 
@@ -41,15 +41,23 @@ class Template:
         if isinstance(checkpoint, OwnLayout):
             return cls.default(skeleton)
         if checkpoint.store is None:
-            view = dense_view(checkpoint.tensors, checkpoint.format)
-            places, state = internals.places_of(skeleton, view), skeleton.state_dict()
-            used = {key: tensor for key, tensor in view.items() if places[key].name in state}
-            return cls(used, {key: tensor for key, tensor in view.items() if key not in used})
+            return cls._of_view(skeleton, view_of(skeleton, checkpoint))
         names, left_out = PublishedNames(skeleton, checkpoint.config), left_out_pattern(skeleton)
         trunk = checkpoint.files[TRUNK_FILE].tensors if TRUNK_FILE in checkpoint.files else {}
         extras = checkpoint.files[EXTRAS_FILE].tensors if EXTRAS_FILE in checkpoint.files else {}
         used = {names.of(key): tensor for key, tensor in cls.default(skeleton).used.items()}
         return cls(used, {key: tensor for key, tensor in trunk.items() if left_out.match(key)} | extras)
+
+    @classmethod
+    def _of_view(cls, skeleton: PreTrainedModel, view: Mapping[str, Any]) -> "Template":
+        places, state = internals.places_of(skeleton, view), skeleton.state_dict()
+        used = {key: tensor for key, tensor in view.items() if places[key].name in state}
+        paged, found = set[str](), {place.name for place in places.values()}
+        for layer in locate_experts(skeleton, view):
+            paged |= layer.stored_keys()
+            # Experts that a quantiser took apart are fused again, as transformers needs them.
+            used |= {name: state[name] for p in layer.parameters if (name := f"{layer.name}.{p}") not in found}
+        return cls(used, {key: tensor for key, tensor in view.items() if key not in used and key not in paged})
 
     def type_for(self, key: str, value: Tensor, dtype: torch.dtype) -> torch.dtype:
         """The type in which a model of `dtype` writes a trunk tensor: the source's own, where that loses nothing.

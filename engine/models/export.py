@@ -97,9 +97,9 @@ def original_of(checkpoint: Checkpoint) -> Checkpoint | None:
 
 def _base_weights(model: PagedModel) -> BaseWeights | None:
     quantised_trunk = any(isinstance(module, QuantisedWeight) for module in model.modules())
-    if not (quantised_trunk or any(layer.maths.quantised for layer in model.pager.layers.values())):
-        return None
     checkpoint = model.provenance.checkpoint
+    if not (checkpoint.format or quantised_trunk or any(each.maths.quantised for each in model.pager.layers.values())):
+        return None
     if checkpoint.store is None or checkpoint.store.source is None:
         return BaseWeights()
     if model.pager.cache.weights.versions:

@@ -3,19 +3,10 @@
 from torch import nn
 from transformers import PreTrainedModel
 
+from pagemoe.checkpoint.internals import CALLED_PROJECTIONS
 from pagemoe.models.lora import LoraLinear
 from pagemoe.models.quantised_trunk import QuantisedWeight
 from pagemoe.quant.codes import GROUP
-
-# Projections that every family calls as modules. Some read the weights of the others directly. Routers, and the small
-# projections that set a recurrence's decay and step, keep their type: they are few bytes, and errors there compound.
-_PROJECTIONS = {
-    *("q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "output_gate"),  # attention
-    *("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"),  # latent attention
-    *("in_proj_qkv", "in_proj_z", "in_proj_qkvz", "in_proj", "out_proj"),  # delta nets, Mamba, short convolutions
-    *("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", "input_linear", "output_linear"),  # dense MLPs
-    *("fc1_latent_proj", "fc2_latent_proj"),  # around latent experts
-}
 
 
 def _is_plain(module: nn.Module) -> bool:
@@ -32,6 +23,6 @@ def quantisable(model: PreTrainedModel) -> list[str]:
         name
         for name, module in model.named_modules()
         if _is_plain(module)
-        and (module in ends or name.rpartition(".")[2] in _PROJECTIONS)
+        and (module in ends or name.rpartition(".")[2] in CALLED_PROJECTIONS)
         and module.weight.shape[1] % GROUP == 0
     ]

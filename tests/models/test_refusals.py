@@ -92,7 +92,7 @@ CONFIGS = {
     "jetmoe has no experts": {"model_type": "jetmoe"},
     "vit is not a causal": {"model_type": "vit"},
     "'unheard_of'": {"model_type": "unheard_of"},
-    "quantised with awq": {"quantization_config": {"quant_method": "awq"}},
+    "quantised with hqq": {"quantization_config": {"quant_method": "hqq"}},
     "not a valid qwen3_moe config.*hidden_size": {"hidden_size": "wide"},
     "only 8 experts": {"num_experts_per_tok": 9},
     "cannot build qwen3_moe": {"hidden_act": "unheard_of"},

@@ -89,14 +89,17 @@ def test_verify_reads_them_and_export_dequantises_them(models, tmp_path, name):
 @pytest.mark.parametrize(
     ("scheme", "named"),
     [
-        ({"quant_method": "gptq", "bits": 4}, "gptq"),
-        ({"quant_method": "awq"}, "awq"),
-        ({"quant_method": "compressed-tensors"}, "compressed-tensors"),
+        ({"quant_method": "gptq", "bits": 3}, "gptq of 3 bits"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "gptq in the marlin layout"),
+        ({"quant_method": "awq", "version": "gemv"}, "awq in the gemv layout"),
+        ({"quant_method": "compressed-tensors", "format": "marlin-24"}, "compressed-tensors in the marlin-24"),
+        ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "with transforms"),
+        ({"quant_method": "compressed-tensors", "config_groups": [1]}, "settings that are not valid"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "modelopt W4A8_AWQ"),
+        ({"group_size": 64, "bits": 4, "quant_method": "mlx"}, "mlx"),
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
-        ({"quant_method": "fp8"}, "fp8 without a weight_block_size"),
         ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "fp8 with blocks of [0, 128]"),
         ({"quant_method": "fp8", "weight_block_size": [128, 2**70]}, "fp8 with blocks of"),
-        ({"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "static"}, "static"),
         ({"bits": 4}, "an unnamed scheme"),
     ],
 )
