@@ -1,19 +1,15 @@
 """`pagemoe build`."""
 
 import gc
-from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from pagemoe.cli.advice import with_fitting_command
 from pagemoe.cli.options import PATH, json_option, model_options, sizing_options, take_given
 from pagemoe.cli.output import Bars, note, report_pager, result
+from pagemoe.cli.plans import Show, printer, show_generating, show_model, show_training
 from pagemoe.cli.signals import unwinding_on_signals
 from pagemoe.options import QUANTISATIONS, Recipe
 from pagemoe.pager.errors import PagemoeError, PlanError
@@ -22,9 +18,7 @@ from pagemoe.units import format_size
 if TYPE_CHECKING:
     from pagemoe.loader.build import ModelLoader
     from pagemoe.loader.model import PagedCausalLM
-    from pagemoe.memory.plan import Plan
 
-Show = Callable[[Any], None]
 _BUDGETS = ("device", "resident", "device_memory", "host_memory", "max_context")
 
 
@@ -56,8 +50,10 @@ def command(source: str, out: Path | None, quant: str | None, int8_trunk: bool, 
         given = {name: options[name] for name in _BUDGETS if options.get(name) not in (None, "auto")}
         advice = PlanError(f"the store is whole, but {error.reason}", error.fix and {**given, **error.fix})
         raise PagemoeError(with_fitting_command(advice, ["build", str(out)])) from error
-    show = Console(markup=False, highlight=False, emoji=False, stderr=as_json).print
-    values |= _check(model, show) | _plan_generating(model, show) | _plan_training(loader, recipe, show)
+    show = printer(as_json=as_json)
+    _check(model)
+    values |= show_model(loader, show, "The forward pass is sound.") | _show_generating(loader, model, show)
+    values |= show_training(loader, recipe, show)
     result(values | report_pager(model.pager), None, as_json=as_json)
 
 
@@ -78,7 +74,7 @@ def _pack(source: str, out: Path, quant: str | None, int8_trunk: bool, options: 
     return {"path": str(out), "bytes_written": size}
 
 
-def _check(model: "PagedCausalLM", show: Show) -> dict[str, Any]:
+def _check(model: "PagedCausalLM") -> None:
     import torch
 
     pager = model.pager
@@ -88,66 +84,13 @@ def _check(model: "PagedCausalLM", show: Show) -> dict[str, Any]:
             raise PagemoeError(
                 "the model loads, but its logits are not finite; try `pagemoe verify` or another --dtype"
             )
-    dtype = str(model.provenance.dtype).removeprefix("torch.")
-    stored = next((format.name for layer in pager.layers.values() if (format := layer.maths.quantised)), dtype)
-    show(
-        f"{model.config.model_type} in {dtype} on {model.device}: {pager.cache.experts} {stored} experts of "
-        f"{format_size(pager.cache.weights.slot_bytes)} in {len(pager.layers)} layers. The forward pass is sound."
-    )
-    return {"model_type": model.config.model_type, "device": str(model.device), "experts": pager.cache.experts}
 
 
-def _plan_generating(model: "PagedCausalLM", show: Show) -> dict[str, Any]:
-    from pagemoe.decode.estimate import estimate_decoding
+def _show_generating(loader: "ModelLoader", model: "PagedCausalLM", show: Show) -> dict[str, Any]:
+    from pagemoe.decode.estimate import estimate_decoding, measure_disk
     from pagemoe.decode.paths import path_of
 
-    planner, estimate = model.pager.cache.planner, estimate_decoding(model)
-    show(_table(f"Generating, {planner.workload.context} tokens of context", planner.plan, model.device))
-    outlook = "Every expert fits in memory, so it does not limit decoding."
-    if estimate.decode_tok_s is not None:
-        outlook = (
-            f"At {estimate.hit_rate:.0%} hits a token reads {format_size(estimate.bytes_per_token)}, "
-            f"which allows about {estimate.decode_tok_s:.3g} tok/s."
-        )
-    show(f"The disk reads {format_size(estimate.disk_bytes_s)}/s. {outlook}")
+    values = show_generating(loader, estimate_decoding(loader.checkpoint, model.pager, measure_disk(model.pager)), show)
     path = path_of(model)
     show(f"Decoding runs {path.words}.")
-    blocks = {"fast": list(path.fast), "stock": list(path.stock)}
-    generating = _totals(planner.plan) | {"cache_bytes": planner.plan.cache_bytes}
-    return {"generating": generating, "estimate": asdict(estimate), "decoding": path.name, "blocks": blocks}
-
-
-def _plan_training(loader: "ModelLoader", recipe: Recipe, show: Show) -> dict[str, Any]:
-    from pagemoe.training.setup import cost_of, workload_for
-
-    title = f"Training {recipe.trainable} with {recipe.optimizer}, {recipe.micro_batch_size} x {recipe.seq_len} tokens"
-    try:
-        plan, cost = loader.pager.cache.planner.solve(workload_for(loader, recipe)), cost_of(loader, recipe)
-    except PagemoeError as error:
-        show(f"\n{title}: {error.reason if isinstance(error, PlanError) else error}.")
-        return {"training": None}
-    show(_table(title, plan, loader.device))
-    show(
-        f"Training needs {format_size(cost.scratch)} of scratch space and {format_size(cost.save)} for each save, "
-        f"and writes up to {format_size(cost.per_step)} a step."
-    )
-    return {"training": _totals(plan) | {f"{name}_bytes": size for name, size in asdict(cost).items()}}
-
-
-def _totals(plan: "Plan") -> dict[str, int]:
-    return {"slots": plan.slots["weights"]} | {f"{tier}_bytes": plan.total(tier) for tier in ("device", "host", "disk")}
-
-
-def _table(title: str, plan: "Plan", device: Any) -> Table:
-    tiers: dict[str, tuple[str, ...]]
-    tiers = {"RAM": ("device", "host")} if device.type == "cpu" else {"GPU": ("device",), "RAM": ("host",)}
-    tiers["Disk"] = ("disk",)
-    table = Table(title=f"\n{title}", title_justify="left", box=box.SIMPLE_HEAD, show_edge=False, min_width=60)
-    table.add_column()
-    for name in tiers:
-        table.add_column(name, justify="right")
-    for label, rows in (*((row.label, [row]) for row in plan.rows), ("total", plan.rows)):
-        sizes = [sum(getattr(row, tier) for row in rows for tier in parts) for parts in tiers.values()]
-        slots = f" ({plan.slots['weights']} slots)" if label == "experts" else ""
-        table.add_row(label + slots, *(format_size(size) if size else "" for size in sizes))
-    return table
+    return values | {"decoding": path.name, "blocks": {"fast": list(path.fast), "stock": list(path.stock)}}

@@ -19,6 +19,7 @@ from pagemoe.pager.errors import PagemoeError, PlanError
 _COMMANDS = (
     "demo",
     "create",
+    "plan",
     "build",
     "generate",
     "chat",

@@ -3,6 +3,7 @@
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +38,13 @@ def is_hub_id(source: str | os.PathLike[str]) -> bool:
     return not (path.parent.is_dir() and path.parent.name == "weights")
 
 
+def is_gguf_id(source: str | os.PathLike[str]) -> bool:
+    return is_hub_id(source) and ":" in str(source)
+
+
 def find_folder(source: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True) -> Path:
     """A local folder, or the download of a hub id. Without `weights`, only its small files are sure to be there."""
-    if is_hub_id(source) and ":" in str(source):
+    if is_gguf_id(source):
         return gguf_hub.download(str(source), revision)
     if is_hub_id(source):
         return _download(str(source), revision, weights=weights)
@@ -66,16 +71,18 @@ def _refuse_folder_of_ggufs(folder: Path) -> None:
         raise PagemoeError(f"{folder} holds GGUF files; give the one to use, such as {folder / first}")
 
 
+def open_header(repository: str, folder: Path, name: str) -> TensorFile:
+    return TensorFile(folder / name if (folder / name).exists() else HubFile(repository, folder.name, name))
+
+
 def open_headers(repository: str, folder: Path) -> Checkpoint:
     """The checkpoint whose small files are in the hub cache's `folder`. Shards that are not there cannot be read."""
-
-    def open_shard(name: str) -> TensorFile:
-        return TensorFile(folder / name if (folder / name).exists() else HubFile(repository, folder.name, name))
-
     check_supported(read_config(folder / "config.json"))
     names = listed_shards(folder)
     with hub_errors(repository), ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
-        return Checkpoint(folder, dict(zip(names, pool.map(open_shard, names), strict=True)))
+        return Checkpoint(
+            folder, dict(zip(names, pool.map(partial(open_header, repository, folder), names), strict=True))
+        )
 
 
 def _download(repository: str, revision: str | None, *, weights: bool) -> Path:
@@ -88,7 +95,7 @@ def _download(repository: str, revision: str | None, *, weights: bool) -> Path:
     small = [*SMALL_FILES, *DESCRIPTIONS, *SETTINGS_FILES]
     try:
         folder = fetch(small, revision, offline=True)
-        if not _missing_weights(folder):
+        if not missing_weights(folder):
             return folder
     except (OSError, ValueError):  # not in the cache, or only in part
         pass
@@ -96,7 +103,7 @@ def _download(repository: str, revision: str | None, *, weights: bool) -> Path:
         folder = fetch(small, revision)
         if not any((folder / name).exists() for name in DESCRIPTIONS):
             gguf_hub.ask_for_quantisation(repository, revision)
-        if weights and (missing := _missing_weights(folder)):
+        if weights and (missing := missing_weights(folder)):
             if is_adapter_folder(folder):
                 read_settings(folder)
             if missing != [ADAPTER_WEIGHTS]:
@@ -105,7 +112,7 @@ def _download(repository: str, revision: str | None, *, weights: bool) -> Path:
     return folder
 
 
-def _missing_weights(folder: Path) -> list[str]:
+def missing_weights(folder: Path) -> list[str]:
     has_adapter = is_adapter_folder(folder)
     shards = listed_shards(folder) if (folder / "config.json").exists() or not has_adapter else []
     return [name for name in (*shards, *[ADAPTER_WEIGHTS] * has_adapter) if not (folder / name).exists()]

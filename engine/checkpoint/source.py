@@ -8,12 +8,15 @@ from typing import Any
 
 from pagemoe.checkpoint import folder as folders
 from pagemoe.checkpoint.adapter import Adapter, is_adapter_folder, lora_of, read_settings
-from pagemoe.checkpoint.folder import ADAPTER_CONFIG, Checkpoint, holds_weights
+from pagemoe.checkpoint.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, holds_weights, listed_shards
+from pagemoe.checkpoint.gguf import hub as gguf_hub
 from pagemoe.checkpoint.gguf.checkpoint import GgufCheckpoint
-from pagemoe.checkpoint.hub import find_folder, is_hub_id
+from pagemoe.checkpoint.hub import find_folder, is_gguf_id, is_hub_id, missing_weights, open_header, open_headers
+from pagemoe.checkpoint.hub_file import hub_errors
 from pagemoe.checkpoint.identity import check_identity, fingerprint, resolved
 from pagemoe.checkpoint.manifest import ADAPTER_FOLDER, MANIFEST_FILE, Manifest, SourceRecord, is_run, read_manifest
 from pagemoe.checkpoint.run import Run
+from pagemoe.checkpoint.unread import ConfigOnly
 from pagemoe.options import LoraConfig
 from pagemoe.pager.errors import PagemoeError
 
@@ -46,18 +49,22 @@ def open_checkpoint(path: Path) -> Checkpoint:
     return GgufCheckpoint(path) if path.is_file() else Checkpoint(path)
 
 
-def open_source(source: Name, revision: str | None = None, adapter: Name | None = None) -> Source:
-    given = None if adapter is None else Adapter(find_folder(adapter))
-    folder = find_folder(source, revision)
-    if is_run(folder) or not is_adapter_folder(folder):
-        return _with_adapter(_open_base(source, folder), given)
-    if holds_weights(folder):
-        return _with_adapter(_open_base(source, folder), given or Adapter(folder))
+def open_source(
+    source: Name, revision: str | None = None, adapter: Name | None = None, *, weights: bool = True
+) -> Source:
+    """Without `weights`, what is on the hub is opened from its headers, and a folder may hold only its config."""
+    given = None if adapter is None else _open_adapter(adapter, find_folder(adapter, weights=weights))
+    folder = _find(source, revision, weights=weights)
+    if folder is None or is_run(folder) or not is_adapter_folder(folder):
+        return _with_adapter(_open_base(source, revision, folder, weights=weights), given)
+    if holds_weights(folder) or (is_hub_id(source) and (folder / "config.json").exists()):
+        own = given or _open_adapter(source, folder)
+        return _with_adapter(_open_base(source, revision, folder, weights=weights), own)
     if given is not None:
         raise PagemoeError(f"{folder} is an adapter itself; export it merged, and apply the other adapter to that")
-    own = Adapter(folder)
+    own = _open_adapter(source, folder)
     base, revision = _base_of(own)
-    return _with_adapter(_open_base(base, find_folder(base, revision)), own)
+    return _with_adapter(_open_base(base, revision, _find(base, revision, weights=weights), weights=weights), own)
 
 
 def lora_in(source: Name, revision: str | None, adapter: Name | None) -> LoraConfig | None:
@@ -69,7 +76,7 @@ def lora_in(source: Name, revision: str | None, adapter: Name | None) -> LoraCon
         folder = find_folder(adapter, weights=False)
     elif is_run(folder):
         folder /= ADAPTER_FOLDER
-    elif is_hub_id(source) and ":" not in str(source):
+    elif is_hub_id(source) and not is_gguf_id(source):
         folder = find_folder(source, revision, weights=False)
     return lora_of(read_settings(folder)) if is_adapter_folder(folder) else None
 
@@ -83,9 +90,27 @@ def adapter_of_run(folder: Path, manifest: Manifest) -> Adapter | None:
     return adapter
 
 
-def _open_base(name: Name, folder: Path) -> Source:
+def _find(name: Name, revision: str | None, *, weights: bool) -> Path | None:
+    """None for a GGUF that stays on the hub."""
+    return None if not weights and is_gguf_id(name) else find_folder(name, revision, weights=weights)
+
+
+def _open_adapter(name: Name, folder: Path) -> Adapter:
+    if not is_hub_id(name) or not is_adapter_folder(folder):
+        return Adapter(folder)
+    with hub_errors(str(name)):
+        return Adapter(folder, open_header(str(name), folder, ADAPTER_WEIGHTS))
+
+
+def _open_base(name: Name, revision: str | None, folder: Path | None, *, weights: bool) -> Source:
+    hub_id = str(name) if is_hub_id(name) else None
+    if folder is None:
+        return Source(gguf_hub.open_headers(str(name), revision), hub_id)
     if not is_run(folder):
-        return Source(open_checkpoint(folder), str(name) if is_hub_id(name) else None)
+        if hub_id and not weights and missing_weights(folder):
+            return Source(open_headers(hub_id, folder), hub_id)
+        is_bare = not weights and folder.is_dir() and not any((folder / n).exists() for n in listed_shards(folder))
+        return Source(ConfigOnly(folder) if is_bare else open_checkpoint(folder), hub_id)
     run = Run(folder)
     record = run.manifest.source
     if record is None:

@@ -4,9 +4,9 @@ import random
 import time
 from dataclasses import dataclass
 
+from pagemoe.checkpoint.folder import Checkpoint
 from pagemoe.decode.warm_start import hottest, recall_local
 from pagemoe.experts.pager import ExpertPager
-from pagemoe.models.paged import PagedModel
 from pagemoe.units import MIB
 
 _SAMPLE_BYTES = 512 * MIB
@@ -20,16 +20,17 @@ class DecodeEstimate:
     decode_tok_s: float | None  # None when no token needs the disk
 
 
-def estimate_decoding(model: PagedModel) -> DecodeEstimate:
-    """Without a record of hot experts, routing is taken as uniform. Real routing hits more often than that."""
-    pager: ExpertPager = model.pager
+def estimate_decoding(checkpoint: Checkpoint, pager: ExpertPager, speed: float) -> DecodeEstimate:
+    """Without a record of hot experts, routing is taken as uniform. Real routing hits more often than that.
+
+    `speed` is the disk's, in bytes a second.
+    """
     plan = pager.cache.planner.plan
     pages, held = plan.pools["weights"], max(plan.slots["weights"], plan.frames.get("weights", 0))
-    uses = recall_local(model.provenance.checkpoint, pager)
+    uses = recall_local(checkpoint, pager)
     uses = {layer: counts + 1 for layer, counts in uses.items()}  # a short record does not show that an expert is idle
     hit_rate = sum(hottest(uses, held).values()) if uses and held < pages.count else min(1.0, held / pages.count)
     per_token = (1 - hit_rate) * len(pager.local_layers()) * pager.cache.planner.trunk.top_k * pages.nbytes
-    speed = measure_disk(pager)
     limit = speed / per_token if per_token > 0 else None
     return DecodeEstimate(disk_bytes_s=speed, hit_rate=hit_rate, bytes_per_token=per_token, decode_tok_s=limit)
 

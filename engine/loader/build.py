@@ -91,7 +91,9 @@ class ModelLoader:
         remote: Iterable[str] = (),
         revision: str | None = None,
         adapter: str | os.PathLike[str] | None = None,
+        plan_only: bool = False,
     ) -> None:
+        """With `plan_only` no weights are downloaded, and the model cannot be built."""
         check_choice("dispatch", dispatch, DISPATCHES)
         check_choice("trainable", trainable, (*METHODS, None))
         if max_context is not None:
@@ -101,19 +103,20 @@ class ModelLoader:
             device_memory=parse_size("device_memory", device_memory),
             host_memory=parse_size("host_memory", host_memory),
         )
-        self.device, self.trainable = resolve_device(device), trainable
-        self.source = open_source(source, revision, adapter)
+        self.device = resolve_device(device, may_be_absent=plan_only and budget.device_memory is not None)
+        self.trainable = trainable
+        self.source = open_source(source, revision, adapter, weights=not plan_only)
         self.checkpoint = self.source.checkpoint
         check_supported(self.checkpoint.config)
         self.dtype = _choose_dtype(dtype, self.source)
         self.lora = _choose_lora(lora, trainable, self.source)
         self.skeleton = skeleton_for(self.checkpoint, self.dtype)
         self._stored = open_stored(self.skeleton, self.checkpoint, in_phase=self.device.type == "cpu")
-        self.layers = self._stored.layers
+        self.layers, self.quantised = self._stored.layers, self._stored.quantised
         self.adapter: PeftAdapter | None = None
         if self.source.adapter is not None:
             layout = locate_adapter(self.skeleton, self.source.adapter)
-            self.adapter = PeftAdapter(layout, self.skeleton, self.layers, self._stored.quantised)
+            self.adapter = PeftAdapter(layout, self.skeleton, self.layers, self.quantised)
         internals.strip_experts(self.skeleton)
         self._choose_trainable(self.skeleton)
         self._servers = Servers(remote or ())
@@ -122,7 +125,7 @@ class ModelLoader:
         self.planner.trunk = self._measure_trunk()
         self.planner.max_context = max_context
 
-    def _plan_for_context(self) -> None:
+    def plan_for_context(self) -> None:
         longest = getattr(self.skeleton.config.get_text_config(), "max_position_embeddings", None) or DEFAULT_CONTEXT
         context = self.planner.max_context or min(longest, DEFAULT_CONTEXT)
         shorter = [({"max_context": n}, Workload.generating(n, n)) for n in halvings(context, least=256)]
@@ -136,7 +139,7 @@ class ModelLoader:
     def build(self, workload: Workload | None = None, alternatives: Alternatives = ()) -> PagedCausalLM:
         """Load the model, planned for `workload`. A plan that cannot fit is refused before anything is read."""
         if workload is None:
-            self._plan_for_context()
+            self.plan_for_context()
         else:
             self.planner.adopt(workload, alternatives)
         model, run = self._load_trunk(), self.source.run
@@ -185,7 +188,7 @@ class ModelLoader:
 
     def _new_pager(self, budget: Budget, workdir: str | os.PathLike[str] | None, dispatch: str) -> ExpertPager:
         cache = ExpertCache(budget, self.device, workdir, self.trainable)
-        pager = ExpertPager(cache, frozen_trunk=bool(self._stored.quantised) and self.trainable in ("all", None))
+        pager = ExpertPager(cache, frozen_trunk=bool(self.quantised) and self.trainable in ("all", None))
         for layer in self.layers:
             lora = self.adapter.expert_config(layer, self.lora) if self.adapter else self.lora
             stock, adapters = self.skeleton.get_submodule(layer.name), None
@@ -200,14 +203,14 @@ class ModelLoader:
 
     def _measure_trunk(self) -> Trunk:
         trunk = measure_trunk(self.skeleton, self.layers, self.device)
-        dense = {matrix: self.skeleton.get_submodule(name).weight for name, matrix in self._stored.quantised.items()}
+        dense = {matrix: self.skeleton.get_submodule(name).weight for name, matrix in self.quantised.items()}
         return replace(trunk, nbytes=trunk.nbytes + sum(m.nbytes - weight.nbytes for m, weight in dense.items()))
 
     def _load_trunk(self) -> PreTrainedModel:
         # Weights made in inference mode could never be trained, and have no version counters.
         with torch.inference_mode(False):
             model = load_trunk(self.skeleton, self.checkpoint, self._stored.trunk, self.dtype)
-            convert_modules(model, self._stored.quantised)
+            convert_modules(model, self.quantised)
             return model.to(self.device)
 
     def _choose_trainable(self, model: PreTrainedModel) -> None:

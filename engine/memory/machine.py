@@ -15,6 +15,7 @@ from pagemoe.pager.errors import PagemoeError
 from pagemoe.units import GIB, MIB
 
 _RAM_DISKS = ("tmpfs", "ramfs")
+_CUDA_RUNTIME_BYTES = GIB  # of RAM, allowed for the driver and its libraries when planning for a card that is not here
 _CGROUP_FILES = (  # hierarchy, limit, usage, and the statistics that count reclaimable cache
     ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
     ("", "memory.high", "memory.current", ("active_file", "inactive_file")),  # past it, the process is throttled
@@ -35,16 +36,23 @@ class Machine:
     def measure(cls, device: torch.device, share: float = 1.0) -> "Machine":
         """`share` is the part of free memory to offer."""
         on_gpu = device.type == "cuda"
-        on_device = int(_less_margin(_free_on(device), 512 * MIB) * share) if on_gpu else None
+        on_device = (
+            int(_less_margin(_free_on(device) if is_present(device) else 0, 512 * MIB) * share) if on_gpu else None
+        )
         ahead = early.current.stop() if early.current else 0  # the trunk and slots to be
         # Whatever the process holds beyond this ceiling is the caller's own data.
         held = psutil.Process().memory_info().rss - ahead
+        held += 0 if is_present(device) else _CUDA_RUNTIME_BYTES
         runtime = min(round_up(held, 64 * MIB), 2 * GIB if on_gpu else 768 * MIB)
         host = int(_less_margin(free_ram() + ahead, 192 * MIB) * share) + runtime
         return cls(host, on_device, runtime, max(0, held - runtime))
 
 
-def resolve_device(device: str | torch.device) -> torch.device:
+def is_present(device: torch.device) -> bool:
+    return device.type == "cpu" or device.index < torch.cuda.device_count()
+
+
+def resolve_device(device: str | torch.device, *, may_be_absent: bool = False) -> torch.device:
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = str(device).partition(":")
@@ -53,6 +61,8 @@ def resolve_device(device: str | torch.device) -> torch.device:
     if kind == "cpu":
         return torch.device("cpu")
     if int(index or 0) >= torch.cuda.device_count():
+        if may_be_absent:
+            return torch.device("cuda", int(index or 0))
         raise PagemoeError(f"there is no device {device}: torch sees {torch.cuda.device_count()} GPUs; use cpu")
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
 

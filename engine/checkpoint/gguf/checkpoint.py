@@ -26,6 +26,7 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, path: Path, opener: Opener = DataFile.open) -> None:
         parts = open_parts(path, opener)
         self.folder, self.format, self.store = parts[0].file.path, None, None
+        self.is_readable = opener == DataFile.open
         self.files = {f"part {number}": part for number, part in enumerate(parts, 1)}  # they may be renamed
         self.weights = tensors_of(parts)
         self.tensors = {name: tensor.stored for name, tensor in self.weights.items()}
