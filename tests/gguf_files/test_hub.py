@@ -59,3 +59,13 @@ def test_a_run_fetches_the_very_commit_that_it_was_trained_from(mock_hub, reposi
     mock_hub.publish(NAME, shutil.copy(ggufs("olmoe")[0], tmp_path / "next/tiny-Q8_0.gguf").parent)
     shutil.rmtree(tmp_path / "hub-cache")
     assert_same_bits(logits_from(tmp_path / "run"), logits_of(trainer.model))
+
+
+def test_a_quantisation_is_planned_without_downloading_it(mock_hub, repository):
+    mock_hub.publish(NAME, repository)
+    words = ("--device", "cpu", "--resident", 3, "--seq-len", 16, "--trainable", "lora", "--json")
+    planned, built = cli("plan", f"{NAME}:Q8_0", *words).json, cli("build", repository / PARTS[0], *words).json
+    assert planned["download_bytes"] == sum((repository / part).stat().st_size for part in PARTS)
+    for plan in ("generating", "training"):
+        assert planned[plan]["device_bytes"] == built[plan]["device_bytes"]
+    assert not mock_hub.downloads
