@@ -1,32 +1,59 @@
-"""The speeds that `pagemoe plan` estimates for Granite, beside those of the commands themselves."""
+"""The speeds that `pagemoe plan` estimates for a model, beside those that it reaches once it is loaded and warm."""
 
 import argparse
-import json
 import statistics
+import time
+from collections.abc import Callable
 from pathlib import Path
 
-from common import GRANITE, QUESTION, pagemoe, print_table, run_cases, scratch
+import torch
+from common import GRANITE, QUESTION, print_table, run_cases
+from common import pagemoe as command
 
-TRAINING = ("--trainable", "lora", "--batch-size", 1, "--seq-len", 256)
+import pagemoe
+
+PROMPT, REPLY, STEP = 512, 32, 256  # tokens
 PROSE = (Path(__file__).resolve().parents[1] / "docs/fine-tuning.md").read_text(encoding="utf-8")
 
 
+def seconds(work: Callable[[], object], rounds: int) -> float:
+    """The median, after a call that fills the slots and compiles the kernels."""
+    times = []
+    for _ in range(rounds + 1):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def generating(source: str, resident: str, question: torch.Tensor, text: torch.Tensor) -> dict[str, float]:
+    model = pagemoe.build_paged(source, "cpu", resident=resident, trainable=None)
+
+    def reply(prompt: torch.Tensor, tokens: int) -> None:
+        model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False)
+
+    prefill = seconds(lambda: reply(text[:, :PROMPT], 1), 2)
+    decoding = seconds(lambda: reply(question, 1 + REPLY), 1) - seconds(lambda: reply(question, 1), 1)
+    model.pager.close()
+    return {"decode_tok_s": REPLY / decoding, "prefill_tok_s": PROMPT / prefill}
+
+
+def training(source: str, resident: str, trainable: str, text: torch.Tensor) -> dict[str, float]:
+    model = pagemoe.build_paged(source, "cpu", resident=resident, trainable=trainable)
+    trainer, batch = pagemoe.Trainer(model), {"input_ids": text[:, :STEP], "labels": text[:, :STEP]}
+    step = seconds(lambda: trainer.train_step([batch]), 1)
+    model.pager.close()
+    return {"train_step_seconds": step}
+
+
 def compare(options: argparse.Namespace, resident: str) -> None:
-    model = (options.source, "--device", "cpu", "--resident", resident)
-    estimated = pagemoe("plan", *model, *TRAINING)["speeds"]
-    reply = pagemoe("generate", *model, "--prompt", QUESTION, "--max-new-tokens", 64, "--temperature", 0)
-    prompt = pagemoe("generate", *model, "--prompt", PROSE[:1700], "--raw", "--max-new-tokens", 1)
-    with scratch() as folder:
-        (folder / "text.txt").write_text(PROSE, encoding="utf-8")
-        pagemoe("train", *model, *TRAINING, "--data", folder / "text.txt", "--out", folder / "run", "--steps", 2)
-        log = map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines())
-        step = statistics.median([line["seconds"] for line in log if "seconds" in line][1:])
-    measured = {
-        "decode_tok_s": reply["decode_tok_s"],
-        "prefill_tok_s": prompt["prefill_tok_s"],
-        "train_step_seconds": step,
-    }
-    print(f"The prompt had {prompt['prompt_tokens']} tokens, and decoding had {reply['hit_rate']:.0%} hits.")
+    source, tokenizer = options.source, pagemoe.load_tokenizer(GRANITE)
+    question, text = (tokenizer(words, return_tensors="pt").input_ids for words in (QUESTION, PROSE))
+    recipe = "--trainable", options.trainable, "--batch-size", 1, "--seq-len", STEP
+    planned = command("plan", source, "--device", "cpu", "--resident", resident, *recipe)
+    estimated = planned["speeds"]
+    measured = generating(source, resident, question, text) | training(source, resident, options.trainable, text)
+    print(f"Planning took {planned['wall_s']:.0f} s, and the disk read {planned['estimate']['disk_bytes_s']:.3g} B/s.")
     rows = ((name, estimated[name], value, estimated[name] / value) for name, value in measured.items())
     print_table(("Figure", "Estimated", "Measured", "Ratio"), rows)
 
@@ -43,5 +70,6 @@ def paged(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--source", default=GRANITE)
+    parser.add_argument("--source", default=GRANITE, help="any model whose vocabulary is no smaller than Granite's")
+    parser.add_argument("--trainable", default="lora")
     run_cases(parser, resident, paged)

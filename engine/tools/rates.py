@@ -1,8 +1,9 @@
 """Measuring this machine for a plan: its disk, its memory and its products, with the kernels that a model would use."""
 
 import random
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,20 +19,25 @@ from pagemoe.units import MIB
 
 MOST_SAMPLE_BYTES = 256 * MIB  # more than a processor's caches hold
 _COLUMNS, _SAMPLE_ROWS = 2048, 32
-_TRIAL_SECONDS, _TRIALS = 0.05, range(3, 50)
+_TRIAL_SECONDS, _MOST_TRIALS = 0.2, 15
 _READS_AT_ONCE = 4
 
 
 def seconds_of(work: Callable[[], object], device: torch.device) -> float:
     """The median of a few calls, after one that compiles and warms up."""
     times: list[float] = []
-    while len(times) <= _TRIALS.start or (sum(times[1:]) < _TRIAL_SECONDS and len(times) < _TRIALS.stop):
+    while len(times) < 2 or (sum(times[1:]) < _TRIAL_SECONDS and len(times) <= _MOST_TRIALS):
         start = time.perf_counter()
         work()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         times.append(time.perf_counter() - start)
-    return sorted(times[1:])[len(times) // 2 - 1]
+    return statistics.median_low(times[1:])
+
+
+def random_row(shape: Sequence[int]) -> Tensor:
+    """Small values to fill a tensor of this shape with. How long a product takes does not depend on them."""
+    return 0.02 * torch.randn(tuple(shape[-1:]), generator=torch.Generator().manual_seed(0))
 
 
 def random_matrix(format: Format | None, rows: int, columns: int, like: Tensor) -> Matrix:
@@ -53,12 +59,12 @@ def stream_rate(format: Format | None, nbytes: int, like: Tensor) -> float:
     return sum(tensor.nbytes for tensor in matrix.tensors) / seconds_of(lambda: matrix.apply(x), like.device)
 
 
-def product_rate(format: Format | None, tokens: int, width: int, like: Tensor, *, backward: bool = False) -> float:
-    """Floating-point operations a second, for many tokens through a square projection."""
+def product_rate(tokens: int, width: int, like: Tensor) -> float:
+    """Floating-point operations a second, for many tokens through a dense square projection."""
     width = min(round_up(width, 256), _COLUMNS)
-    matrix, x = random_matrix(format, width, width, like), random_matrix(None, tokens, width, like).data
-    x = x.float() if needs_widening(x.dtype, x.device) and (backward or format is None) else x
-    return 2 * tokens * width**2 / seconds_of(lambda: (matrix.pull if backward else matrix.apply)(x), like.device)
+    matrix, x = random_matrix(None, width, width, like), random_matrix(None, tokens, width, like).data
+    x = x.float() if needs_widening(x.dtype, x.device) else x
+    return 2 * tokens * width**2 / seconds_of(lambda: matrix.apply(x), like.device)
 
 
 def link_rate(nbytes: int, device: torch.device) -> float:
