@@ -149,10 +149,7 @@ class ModelLoader:
             self.adapter.change_weights(model)
         self._choose_trainable(model)
         self._attach_experts(model)
-        speed_up_linears(model)
-        speed_up_delta_nets(model)
-        if not self.planner.trunk.score_heads:
-            attend_in_blocks(model)
+        self.speed_up(model)
         model.__class__ = paged_class(type(model))
         model.pager, model.name_or_path = self.pager, str(self.checkpoint.folder)
         model.fused_decoding, model.graph_decoding = FusedDecoding(), GraphDecoding()
@@ -181,6 +178,13 @@ class ModelLoader:
             self._mark_trainable(model)
         self._servers.check_weights(self.source)
         return model.eval()
+
+    def speed_up(self, model: PreTrainedModel) -> None:
+        """Give the stock modules of the trunk their faster forms."""
+        speed_up_linears(model)
+        speed_up_delta_nets(model)
+        if not self.planner.trunk.score_heads:
+            attend_in_blocks(model)
 
     def check_trunk(self) -> None:
         """Raise what loading the trunk would, without reading it or taking its memory."""

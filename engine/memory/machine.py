@@ -16,6 +16,7 @@ from pagemoe.units import GIB, MIB
 
 _RAM_DISKS = ("tmpfs", "ramfs")
 _CUDA_RUNTIME_BYTES = GIB  # of RAM, allowed for the driver and its libraries when planning for a card that is not here
+_ABSENT_CARD_BYTES = 1 << 50  # only its budget limits such a card
 _CGROUP_FILES = (  # hierarchy, limit, usage, and the statistics that count reclaimable cache
     ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
     ("", "memory.high", "memory.current", ("active_file", "inactive_file")),  # past it, the process is throttled
@@ -36,9 +37,8 @@ class Machine:
     def measure(cls, device: torch.device, share: float = 1.0) -> "Machine":
         """`share` is the part of free memory to offer."""
         on_gpu = device.type == "cuda"
-        on_device = (
-            int(_less_margin(_free_on(device) if is_present(device) else 0, 512 * MIB) * share) if on_gpu else None
-        )
+        on_card = _free_on(device) if on_gpu and is_present(device) else _ABSENT_CARD_BYTES
+        on_device = int(_less_margin(on_card, 512 * MIB) * share) if on_gpu else None
         ahead = early.current.stop() if early.current else 0  # the trunk and slots to be
         # Whatever the process holds beyond this ceiling is the caller's own data.
         held = psutil.Process().memory_info().rss - ahead
