@@ -31,7 +31,9 @@ class SampleExperts:
         self._count = min(layer.count, math.ceil(_SAMPLE_BYTES / layer.layout.nbytes))
         trains_adapters = layer.cache.trained is layer.cache.adapters
         cache = ExpertCache(Budget(), like.device, layer.cache.workdir(), "lora" if trains_adapters else "all")
-        weights, *adapters = (self._pages(pool.layers[layer.index].layout) for pool in layer.cache.inputs_of(layer.index))
+        weights, *adapters = (
+            self._pages(pool.layers[layer.index].layout) for pool in layer.cache.inputs_of(layer.index)
+        )
         self._pager, anchor = ExpertPager(cache), nn.Parameter(like.new_zeros(1))
         self._pager.add(0, weights, layer.maths, "grouped", *adapters)
         self._module = ExpertsModule(self._pager, 0, anchor, anchor)
