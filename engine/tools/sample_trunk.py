@@ -1,4 +1,4 @@
-"""One layer of each kind and a strip of the head, with random weights, to time in place of a trunk that is not loaded."""
+"""One layer of each kind and a strip of the head, with random weights, to time in place of a whole trunk."""
 
 import copy
 from collections import Counter

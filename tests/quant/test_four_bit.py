@@ -50,12 +50,15 @@ def test_the_kernels_give_the_dequantisers_weights(format):
     generator = torch.Generator().manual_seed(0)
     matrix = Matrix.of(format, format.sample(200, 352, generator))
     weights = format.dequantise(*matrix.tensors)
+    kinds = (2, torch.float32), (2, torch.bfloat16), (37, torch.bfloat16)
+    inputs = [torch.randn(rows, 352, generator=generator).to(dtype) for rows, dtype in kinds]
+    for x in inputs:  # each kernel's first use checks it against the dequantiser
+        matrix.apply(x)
     with mock.patch.object(type(format), "dequantise", side_effect=AssertionError("no kernel was used")):
         assert_same_bits(matrix.dense(torch.float32), weights)
-        for rows, dtype in ((2, torch.float32), (2, torch.bfloat16), (37, torch.bfloat16)):
-            x = torch.randn(rows, 352, generator=generator).to(dtype)
+        for x in inputs:
             expected, size = x.double() @ weights.double().T, x.double().abs() @ weights.double().abs().T
-            allowed = expected.abs() * torch.finfo(dtype).eps + size * (1e-6 if dtype == torch.float32 else 2**-13)
+            allowed = expected.abs() * torch.finfo(x.dtype).eps + size * (1e-6 if x.dtype == torch.float32 else 2**-13)
             assert ((matrix.apply(x) - expected).abs() <= allowed).all()
 
 
