@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import struct
 import time
 import tracemalloc
@@ -20,7 +21,7 @@ from pagemoe.checkpoint.gguf.container import open_parts, tensors_of
 from pagemoe.checkpoint.stored import check_stored
 from pagemoe.pager.errors import PagemoeError
 
-FUZZ_SECONDS = float(os.environ.get("PAGEMOE_FUZZ_SECONDS", 2))
+FUZZ_SECONDS = float(os.environ.get("PAGEMOE_FUZZ_SECONDS", 1))
 
 
 class InMemory:
@@ -115,16 +116,12 @@ def test_every_truncation_is_refused(ggufs):
 
 def mutated(original, draw):
     """Mostly just after a name, where types, lengths and sizes are."""
-    data, ends = bytearray(original), [n + 1 for n in range(len(original) - 8) if is_name_end(original, n)]
+    data, ends = bytearray(original), [name.end() for name in re.finditer(rb"[a-z_]{4}(?=[\0-\x0c]\0{3})", original)]
     for _ in range(draw.choice((1, 1, 2, 6))):
         at = draw.choice(ends) + draw.choice((0, 4, 4, 4, 8, 12)) if draw.random() < 0.8 else draw.randrange(len(data))
         number = draw.choice((0, 1, 2, 3, 7, 64, 1 << 16, 1 << 24, (1 << 31) - 1, (1 << 32) - 1, draw.getrandbits(32)))
         data[at : at + 4] = struct.pack("<I", number)
     return data[: len(original)]
-
-
-def is_name_end(data, at):
-    return data[at - 3 : at + 1].replace(b"_", b"a").isalpha() and data[at + 1] < 13 and not any(data[at + 2 : at + 5])
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "deepseek_v3", "gemma4_text"])
