@@ -4,6 +4,7 @@ A level stays unsigned where it can, and its zero becomes an offset: that costs 
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -24,16 +25,28 @@ _BY_NIBBLE = [
 ]
 
 
-def _blocks(format: Format, row: Row, first: Value, count: int) -> list[Value]:
-    start = row.data + first * format.unit.nbytes
-    return [start + number * format.unit.nbytes for number in range(count)]
+class _Blocks(NamedTuple):
+    start: Value
+    size: int  # of each, in bytes
+    number: int
 
 
-def _gathered(blocks: list[Value], offset: int, dtype: str, lanes: int) -> Value:
-    return concat([(block + offset).load(dtype, lanes) for block in blocks])
+def _blocks(format: Format, row: Row, first: Value, count: int) -> _Blocks:
+    return _Blocks(row.data + first * format.unit.nbytes, format.unit.nbytes, count)
 
 
-def _halves(blocks: list[Value], offset: int) -> Value:
+def _gathered(blocks: _Blocks, offset: int, dtype: str, lanes: int) -> Value:
+    """The same field of each block. Where the CPU can permute bytes, one instruction picks them from two loads."""
+    (start, size, number), width = blocks, lanes * int(dtype[1:]) // 8
+    places = [block * size + offset + byte for block in range(number) for byte in range(width)]
+    low, high = min(places[0], size * number - 64), max(0, places[-1] + 1 - 64)
+    if not start.code.target.has("avx512vbmi") or low < 0 or high - low > 64 or len(places) > 64:
+        return concat([(start + (block * size + offset)).load(dtype, lanes) for block in range(number)])
+    order = [place - low if place < low + 64 else 64 + place - high for place in places]
+    return (start + low).load("u8", 64).shuffle((start + high).load("u8", 64), order).view(dtype)
+
+
+def _halves(blocks: _Blocks, offset: int) -> Value:
     return _gathered(blocks, offset, "u16", 1).view("f16").to("f32")
 
 
@@ -47,7 +60,7 @@ def _looked_up(packed: Value, table: Sequence[int]) -> Levels:
     return [(nibbles.lookup(table), columns) for nibbles, columns in _nibbles(packed)]
 
 
-def _five_bits(blocks: list[Value], offset: int) -> Levels:
+def _five_bits(blocks: _Blocks, offset: int) -> Levels:
     fifths = (_gathered(blocks, offset + half, "u16", 1).view("u1") for half in (0, 2))
     nibbles = _nibbles(_gathered(blocks, offset + 4, "u8", 16))
     return [((low | 16).where(fifth, low), columns) for (low, columns), fifth in zip(nibbles, fifths, strict=True)]
@@ -108,7 +121,7 @@ def iq4_nl(format: Format, row: Row, first: Value, count: int) -> Decoded:
 
 def mxfp4(format: Format, row: Row, first: Value, count: int) -> Decoded:
     blocks = _blocks(format, row, first, count)
-    powers = (_gathered(blocks, 0, "u32", 1) << 24 >> 1).view("f32")
+    powers = (_gathered(blocks, 0, "u8", 1).to("u32") << 23).view("f32")
     return Decoded(_looked_up(_gathered(blocks, 1, "u8", 16), MXFP4_LEVELS), powers * 0.5)
 
 
@@ -117,14 +130,14 @@ def half(address: Value) -> Value:
 
 
 def q2_k(format: Format, row: Row, first: Value, count: int) -> Decoded:
-    block = _blocks(format, row, first, 1)[0]
+    block = _blocks(format, row, first, 1).start
     both, packed = block.load("u8", 16).to("u32"), (block + 16).load("u8", 64)
     levels = [(_field(packed, 2, 32, columns), columns) for columns in _IN_ORDER]
     return Decoded(levels, floats(both & 15) * half(block + 80), floats(both >> 4) * -half(block + 82))
 
 
 def q3_k(format: Format, row: Row, first: Value, count: int) -> Decoded:
-    block = _blocks(format, row, first, 1)[0]
+    block = _blocks(format, row, first, 1).start
     high, low = block.load("u8", 32), (block + 32).load("u8", 64)
     levels = [(_field(low, 2, 32, columns) | _field(high, 1, 32, columns, 2), columns) for columns in _IN_ORDER]
     small = small_field((block + 96).load("u8", 8), 4, 8, 16) | small_field((block + 104).load("u8", 4), 2, 4, 16) << 4
@@ -134,28 +147,31 @@ def q3_k(format: Format, row: Row, first: Value, count: int) -> Decoded:
 
 def _six_bit_scales(block: Value) -> list[Value]:
     """The eight scales and the eight offsets, worked out together."""
-    head, scales, minimums, rest = block.load("u8", 16), range(4, 8), range(8, 12), range(12, 16)
-    low = head[[*scales, *rest, *minimums, *rest]].to("u32") >> [0] * 12 + [4] * 4 & ([63] * 4 + [15] * 4) * 2
-    high = head[[*scales, *scales, *minimums, *minimums]].to("u32") >> 2 & ([0] * 4 + [48] * 4) * 2
-    both = (head.view("u16")[[0] * 8 + [1] * 8] ^ [0] * 8 + [0x8000] * 8).view("f16").to("f32")
-    return (floats(low | high) * both).split(8)
+    head = block.load("u32", 4)  # two fp16, then four bytes each of scales, of minimums and of the rest of both
+    low = head[[1, 3, 2, 3]] >> [0, 0, 0, 4] & [0x3F3F3F3F, 0x0F0F0F0F] * 2
+    small = (low | head[[1, 1, 2, 2]] >> 2 & [0, 0x30303030] * 2).view("u8")
+    both = (head ^ [0x80000000, 0, 0, 0]).view("f16")[:4].to("f32")
+    return (floats(small) * both[[0] * 8 + [1] * 8]).split(8)
 
 
 def q4_k(format: Format, row: Row, first: Value, count: int) -> Decoded:
-    block = _blocks(format, row, first, 1)[0]
+    """Shifting and masking 16-bit words lets LLVM join that to the kernel's own widening."""
+    block = _blocks(format, row, first, 1).start
     packed = (block + 16).load("u8", 128)
-    return Decoded([(_field(packed, 4, 32, columns), columns) for columns in _BY_NIBBLE], *_six_bit_scales(block))
+    words = [packed[[column // 64 * 32 + column % 32 for column in own]].view("u16") for own in _BY_NIBBLE[:2]]
+    levels = [(word >> shift & 0x0F0F).view("u8") for shift in (0, 4) for word in words]
+    return Decoded(list(zip(levels, _BY_NIBBLE, strict=True)), *_six_bit_scales(block))
 
 
 def q5_k(format: Format, row: Row, first: Value, count: int) -> Decoded:
-    block = _blocks(format, row, first, 1)[0]
+    block = _blocks(format, row, first, 1).start
     high, low = (block + 16).load("u8", 32), (block + 48).load("u8", 128)
     levels = [(_field(low, 4, 32, columns) | _field(high, 1, 32, columns, 4), columns) for columns in _BY_NIBBLE]
     return Decoded(levels, *_six_bit_scales(block))
 
 
 def q6_k(format: Format, row: Row, first: Value, count: int) -> Decoded:
-    block = _blocks(format, row, first, 1)[0]
+    block = _blocks(format, row, first, 1).start
     low, high = block.load("u8", 128), (block + 128).load("u8", 64)
     levels = [(_field(low, 4, 64, columns) | _field(high, 2, 32, columns, 4), columns) for columns in _IN_ORDER]
     scales = floats((block + 192).load("i8", 16)) * half(block + 208)
@@ -163,7 +179,7 @@ def q6_k(format: Format, row: Row, first: Value, count: int) -> Decoded:
 
 
 def iq4_xs(format: Format, row: Row, first: Value, count: int) -> Decoded:
-    block = _blocks(format, row, first, 1)[0]
+    block = _blocks(format, row, first, 1).start
     low = (block + 4).load("u32").splat(8) >> list(range(0, 32, 4)) & 15
     high = block.load("u32").splat(8) >> list(range(12, 28, 2)) & 48
     return Decoded(_looked_up((block + 8).load("u8", 128), IQ4_LEVELS), floats((low | high) - 32) * half(block))
