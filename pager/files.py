@@ -118,6 +118,18 @@ class DataFile:
         self._read(target, offset)
         self.check_unchanged()
 
+    def read_rows_into(self, rows: Bytes, offset: int) -> None:
+        """Fill rows that lie end to end in the file but apart in memory, with one copy."""
+        width = rows.shape[1]
+        staging = _staging.get() if width + 2 * BLOCK <= STAGING_BYTES else aligned_bytes(width + 2 * BLOCK)
+        step = (len(staging) - 2 * BLOCK) // width
+        for start in range(0, len(rows), step):
+            target, at = rows[start : start + step], offset + start * width
+            skip = at % BLOCK
+            self._fill(staging[: round_up(skip + target.size, BLOCK)], at - skip, skip + target.size)
+            target[:] = staging[skip : skip + target.size].reshape(target.shape)
+        self.check_unchanged()
+
     def write(self, data: Bytes, offset: int) -> None:
         if self.counters is not None:
             self.counters.bytes_written += len(data)

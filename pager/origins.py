@@ -31,6 +31,7 @@ class Assembly:
 
     parts: tuple[StoredTensor, ...]
     convert: Callable[[list[torch.Tensor]], torch.Tensor] | None = None
+    interleaved: bool = False  # the parts, which have one shape and the tensor's dtype, give a row each in turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +47,11 @@ class StoredPage:
     def read(self, layout: PageLayout, buffer: Bytes) -> None:
         for name, spec in layout.specs.items():
             assembly, start = self.tensors[name], layout.offsets[name]
-            if assembly.convert is None and all(part.dtype == spec.dtype for part in assembly.parts):
+            if assembly.interleaved:
+                rows = buffer[start : start + spec.nbytes].reshape(assembly.parts[0].shape[0], len(assembly.parts), -1)
+                for number, part in enumerate(assembly.parts):
+                    part.file.read_rows_into(rows[:, number], part.offset)
+            elif assembly.convert is None and all(part.dtype == spec.dtype for part in assembly.parts):
                 for part in assembly.parts:
                     part.read_into(buffer[start : start + part.nbytes])
                     start += part.nbytes
@@ -59,7 +64,8 @@ class StoredPage:
         found = []
         for name, spec in layout.specs.items():
             assembly, start = self.tensors[name], layout.offsets[name]
-            if assembly.convert or any(part.dtype != spec.dtype or part.checksum for part in assembly.parts):
+            rearranged = assembly.convert or assembly.interleaved
+            if rearranged or any(part.dtype != spec.dtype or part.checksum for part in assembly.parts):
                 return None
             for part in assembly.parts:
                 found.append(Extent(part.file, part.offset, start, part.nbytes))

@@ -101,8 +101,7 @@ def _expert_updates(
 
 def _placed(place: Place, a: Tensor, b: Tensor) -> Iterator[_Update]:
     """Do to an update what the converter did to its weight."""
-    if place.rows:
-        b = b.index_select(-2, place.rows(torch.arange(b.shape[-2])).argsort().to(b.device))
+    b = b.index_select(-2, place.arrange([torch.arange(b.shape[-2])]).argsort().to(b.device))
     if place.columns:
         a = a[..., place.columns.restore(torch.arange(a.shape[-1])).argsort()]
     for part, rows in zip(place.parts, b.split([part.rows for part in place.parts], -2), strict=True):

@@ -72,7 +72,7 @@ def test_grid_types_and_dense_projections_mix_with_the_others(tmp_path):
     )
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_moe_text", "gpt_oss"])
 def test_fused_tensors_load_as_the_separate_ones_do(tmp_path, family):
     assert_gives_stock_logits(*write_gguf(tmp_path / "model.gguf", family, lambda *_: "Q5_0", edit=fuse_tensors))
 

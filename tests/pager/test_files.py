@@ -49,6 +49,13 @@ def open_direct(path):
     return file
 
 
+@pytest.mark.parametrize(("count", "width"), [(3, 5), (2750, 1530), (1, STAGING_BYTES + 1)])
+def test_rows_that_lie_apart_are_filled_up_to_the_end_of_the_file(path, count, width):
+    pairs = np.zeros((count, 2, width), np.uint8)
+    open_direct(path).read_rows_into(pairs[:, 1], len(DATA) - count * width)
+    assert pairs[:, 1].tobytes() == DATA[-count * width :] and not pairs[:, 0].any()
+
+
 @linux
 @every_range
 def test_direct_reads_fill_the_target_and_nothing_else_without_falling_back(path, monkeypatch, span):

@@ -105,9 +105,12 @@ class Place:
     columns: HeadOrder | None = None
     values: Callable[[Tensor], Tensor] | None = None
     join: Callable[[list[Tensor]], Tensor] | None = None  # for parts that are not rows of the stock tensor
+    interleaved: bool = False  # the two halves of the rows alternate, as gpt-oss's gates and ups do
 
     def arrange(self, rows: list[Tensor]) -> Tensor:
         joined = rows[0] if len(rows) == 1 else torch.cat(rows)
+        if self.interleaved:
+            return torch.stack(joined.chunk(2), 1).flatten(0, 1)
         return self.rows(joined) if self.rows else joined
 
     def dense(self, parts: list[Tensor]) -> Tensor:
@@ -153,7 +156,7 @@ class Layout:
             place = Place((Part(fused, shape),))
         else:
             place = _halves(f"blk.{layer}.ffn_{{}}_exps{suffix}", shape)
-        return replace(place, rows=HeadOrder(shape[0] // 2, 2, 1).restore) if self.architecture == "gpt-oss" else place
+        return replace(place, interleaved=self.architecture == "gpt-oss")
 
     def _known(self, name: str, found: str | None) -> str:
         if found is None:

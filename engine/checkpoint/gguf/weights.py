@@ -21,6 +21,7 @@ from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout
 from pagemoe.pager.origins import Assembly, StoredPage
+from pagemoe.pager.reader import StoredTensor
 from pagemoe.quant.formats import Format
 from pagemoe.quant.gguf_views import HeadOrder, Mixed, with_columns_restored
 
@@ -65,6 +66,8 @@ class _Weight:
             return [Assembly(stored, lambda rows: arrange(format.padded(rows))), Assembly((), lambda _: arrange(types))]
         if moved is not None:
             return [Assembly(stored, lambda rows: moved.restore(arrange(rows), 1))]
+        if self.place.interleaved:
+            return [Assembly(stored if len(stored) == 2 else _halves(stored[0]), interleaved=True)]
         return [Assembly(stored, arrange if self.place.rows else None)]
 
     def of_expert(self, expert: int) -> "_Weight":
@@ -98,6 +101,11 @@ class Finder:
             block = _BLOCK.match(name)
             if not (name.startswith(_OTHER_SENSES) or (block and layers <= int(block[1]) < self.blocks)):
                 raise PagemoeError(f"{self.path} has the unknown tensor {name}")
+
+
+def _halves(tensor: StoredTensor) -> tuple[StoredTensor, ...]:
+    middle = tensor.shape[0] // 2
+    return tensor.rows(slice(middle)), tensor.rows(slice(middle, None))
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -150,7 +158,7 @@ def _layer(finder: Finder, name: str, module: nn.Module, in_phase: bool) -> Stor
         weights[key] = finder.find(finder.layout.experts(index, key, shape), shape, (count,))
     formats = {key: found[0] for key, weight in weights.items() if (found := weight.quantised())}
     origin = partial(_page, weights, formats, transposed)
-    offsets = {key: assembly.parts[0].offset for key, assembly in origin(0).tensors.items() if not assembly.convert}
+    offsets = {key: a.parts[0].offset for key, a in origin(0).tensors.items() if not (a.convert or a.interleaved)}
     page = PageLayout(page_specs(dense, formats, transposed), offsets if in_phase else None)
     return StoredLayer(name, index, LayerPages(page, count, origin), formats)
 
@@ -162,7 +170,7 @@ def _page(weights: dict[str, _Weight], formats: dict[str, Format], transposed: b
         if format := formats.get(name):
             tensors |= dict(zip((name + suffix for suffix in format.suffixes), weight.assemblies(format), strict=True))
             continue
-        as_stored = not (transposed or weight.place.rows or any(part.format for part in weight.parts))
+        as_stored = not (transposed or weight.place.interleaved or any(part.format for part in weight.parts))
         convert = None if as_stored else partial(_converted, weight, transposed)
         tensors[name] = Assembly(tuple(part.stored for part in weight.parts), convert)
     return StoredPage(tensors)
