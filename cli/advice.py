@@ -1,20 +1,31 @@
-"""Turning a refused plan into a command that fits."""
+"""Turning a refusal into a command that works."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from pagemoe.pager.errors import PlanError
+from pagemoe.pager.errors import CorrectedData, PlanError
 
 
 def with_fitting_command(error: PlanError, arguments: Sequence[str]) -> str:
     if not error.fix:
         return error.reason
-    words = list(arguments)
-    for name, value in error.fix.items():
+    return f"{error.reason}; this fits: {_changed(list(arguments), error.fix)}"
+
+
+def with_continuing_command(error: CorrectedData, arguments: Sequence[str]) -> str:
+    words = _without(list(arguments), "--out", takes_value=True)
+    words[words.index(error.source)] = error.run
+    command = _changed(words, {**error.settings, "resume": False})
+    return f"{error.reason}; this continues from its weights, with a new optimiser state: {command}"
+
+
+def _changed(words: list[str], settings: Mapping[str, Any]) -> str:
+    for name, value in settings.items():
         flag = "--" + name.replace("_", "-")
         words = _without(words, flag, takes_value=not isinstance(value, bool))
         words += [flag] * value if isinstance(value, bool) else [flag, str(value)]
-    return f"{error.reason}; this fits: {shlex.join(['pagemoe', *words])}"
+    return shlex.join(["pagemoe", *words])
 
 
 def _without(words: list[str], flag: str, *, takes_value: bool) -> list[str]:

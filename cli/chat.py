@@ -3,15 +3,15 @@
 import re
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from pagemoe.cli.generate import write
 from pagemoe.cli.options import COUNT, Text, model_options, sampling_options, take_given
 from pagemoe.cli.output import Bars, note
+from pagemoe.cli.replies import Printer, effort_for, think_option, write
 from pagemoe.cli.signals import handling
 from pagemoe.cli.start import import_libraries
 from pagemoe.options import SamplingParams
@@ -19,39 +19,60 @@ from pagemoe.pager.errors import PagemoeError
 
 if TYPE_CHECKING:
     from pagemoe.serving.conversation import Conversation
-    from pagemoe.serving.sequence import Event, Sequence
+    from pagemoe.serving.sequence import Sequence
     from pagemoe.serving.service import Service
 
-_HELP = "Ctrl-C stops a reply. /reset forgets the chat, /exit or Ctrl-D leaves, and a final \\ continues a line."
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not drive the terminal
+_HELP = (
+    "Ctrl-C stops a reply. Alt-Enter or a final \\ starts a new line. /think and /nothink switch reasoning, "
+    "/reset forgets the chat, and /exit or Ctrl-D leaves."
+)
+_COMMAND = re.compile(r"/[\w?-]+(?:[ \t].*)?")  # one line, and not a path such as /etc/hosts
 
 
 @click.command("chat")
 @click.option("--system", type=Text(), help="The system message.")
 @click.option("--max-new-tokens", type=COUNT, help="The most tokens in a reply. By default, what the context leaves.")
+@think_option
 @sampling_options
 @model_options
-def command(source: str, system: str | None, max_new_tokens: int | None, **options: Any) -> None:
+def command(source: str, system: str | None, max_new_tokens: int | None, think: bool | None, **options: Any) -> None:
     """Talk to a model in the terminal."""
-    from pagemoe.serving.conversation import Conversation
-
     params = SamplingParams(**take_given(SamplingParams, options))
     with closing(open_service(source, options)) as service:
-        conversation = Conversation(service, system, params, max_new_tokens)
+        from pagemoe.serving.conversation import Conversation
+
+        conversation = Conversation(service, system, params, max_new_tokens, effort=effort_for(think, service.prompts))
         if sys.stdin.isatty():
-            with suppress(ImportError):
-                import readline  # noqa: F401  (importing it gives `input` editing and history)
             note(_HELP)
         for text in _messages():
             if text in ("/exit", "/quit"):
                 break
-            if text == "/reset":
-                conversation.reset()
-                note("The chat is forgotten.")
-            elif text == "/help":
-                note(_HELP)
-            elif text:
-                _take_turn(conversation, text)
+            try:
+                if _COMMAND.fullmatch(text):
+                    _obey(text, conversation, service)
+                elif text:
+                    text = text[1:] if text.startswith("//") and _COMMAND.fullmatch(text[1:]) else text
+                    _take_turn(conversation, text)
+            except _Refused as error:
+                if not sys.stdin.isatty():
+                    raise
+                note(f"error: {error}")
+
+
+class _Refused(PagemoeError):
+    """What was typed cannot be used. At a terminal, the chat goes on."""
+
+
+def _obey(text: str, conversation: "Conversation", service: "Service") -> None:
+    if text == "/reset":
+        conversation.reset()
+        note("The chat is forgotten.")
+    elif text in ("/think", "/nothink"):
+        conversation.effort = effort_for(text == "/think", service.prompts)
+    elif text == "/help":
+        note(_HELP)
+    else:
+        raise _Refused(f"there is no command {text[:40]!r}; /help lists them, and // starts a message with /")
 
 
 def open_service(source: str, options: dict[str, Any]) -> "Service":
@@ -61,17 +82,23 @@ def open_service(source: str, options: dict[str, Any]) -> "Service":
     service = Service(source, **options)
     with Bars() as bars:
         service.warm_up(bars.phase("Loading experts"))
+    if service.lowered_from:
+        note(
+            f"The context is {service.scheduler.limits.context} tokens, not {service.lowered_from}, "
+            "to leave memory for experts; --max-context sets it."
+        )
     if not service.prompts.has_template:
         note("warning: this model has no chat template, so it just continues the text of the messages")
     return service
 
 
 def _messages() -> Iterator[str]:
-    """A line each. At a terminal, Ctrl-C drops what has been typed."""
+    """A line or a paste each. At a terminal, Ctrl-C drops what has been typed."""
     terminal, lines = sys.stdin.isatty(), list[str]()
+    read = _editor() if terminal else _read_line
     while True:
         try:
-            lines.append(input("... " if lines else ">>> ") if terminal else _read_line())
+            lines.append(read("... " if lines else ">>> "))
         except EOFError:
             write("\n" * terminal)
             yield "\n".join(lines).strip()
@@ -89,7 +116,18 @@ def _messages() -> Iterator[str]:
             lines = []
 
 
-def _read_line() -> str:
+def _editor() -> Callable[[str], str]:
+    """Editing, a history that lasts as long as the chat, and bracketed paste."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    return PromptSession[str](key_bindings=keys, output=create_output(always_prefer_tty=True)).prompt
+
+
+def _read_line(_: str) -> str:
     """UTF-8, whatever the locale."""
     if not (line := sys.stdin.buffer.readline()):
         raise EOFError
@@ -98,12 +136,9 @@ def _read_line() -> str:
 
 def _take_turn(conversation: "Conversation", text: str) -> None:
     try:
-        sequence = conversation.ask(text, _Printer().show)
+        sequence = conversation.ask(text, Printer().show)
     except PagemoeError as error:
-        if not sys.stdin.isatty():
-            raise
-        note(f"error: {error}")
-        return
+        raise _Refused(str(error)) from error
 
     def interrupt(_: int) -> None:
         if sequence.cancelled and not sys.stdin.isatty():
@@ -123,21 +158,3 @@ def _sum_up(sequence: "Sequence", reason: str) -> None:
         parts += [f"first after {sequence.first_token_seconds:.1f} s", f"{sequence.decode_tok_s:.1f} tok/s"]
     parts += {"cancelled": ["stopped"], "length": ["cut at the token limit"]}.get(reason, [])
     click.secho(f"[{', '.join(parts)}]", err=True, dim=True)
-
-
-class _Printer:
-    """Replies go to stdout, and reasoning, dimmed, to stderr."""
-
-    def __init__(self) -> None:
-        self._reasoning = False
-
-    def show(self, event: "Event") -> None:
-        from pagemoe.chat.replies import Reasoning
-
-        if isinstance(event, Reasoning):
-            click.secho(_CONTROLS.sub("", event.text), err=True, dim=True, nl=False)
-        elif self._reasoning:
-            note("\n")
-        self._reasoning = isinstance(event, Reasoning)
-        if isinstance(event, str):
-            write(_CONTROLS.sub("", event) if sys.stdout.isatty() else event)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pagemoe.cli import train
-from pagemoe.cli.generate import write
 from pagemoe.cli.options import COUNT, PATH, SEED, ListCommand, data_option, json_option
 from pagemoe.cli.output import note, report_pager, result
+from pagemoe.cli.replies import write
 from pagemoe.options import SamplingParams
 
 if TYPE_CHECKING:
@@ -74,16 +74,17 @@ def command(data: tuple[Path, ...], out: Path | None, steps: int, seed: int, as_
 
 
 def _sample(title: str, model: "PagedCausalLM", seed: int) -> str:
-    from pagemoe.chat.prompts import encode_prompt
+    from pagemoe.chat.prompts import Prompts
     from pagemoe.checkpoint.folder import load_tokenizer
     from pagemoe.serving.generation import generate_text
 
-    def show(text: str) -> None:  # an untrained model emits control characters, which a terminal would obey
-        write("".join(c if c.isprintable() or c == "\n" else "?" for c in text))
+    def show(text: object) -> None:  # an untrained model emits control characters, which a terminal would obey
+        if isinstance(text, str):
+            write("".join(c if c.isprintable() or c == "\n" else "?" for c in text))
 
     tokenizer = load_tokenizer(Path(model.name_or_path))
     sampling = SamplingParams(max_new_tokens=200, temperature=0.7, seed=seed)
     show(f"{title}\n{_PROMPT}")
-    text = generate_text(model, tokenizer, encode_prompt(tokenizer, _PROMPT, raw=True), sampling, show, raw=True).text
+    text = generate_text(model, tokenizer, Prompts(tokenizer).encode(_PROMPT, rendered=False), sampling, show).text
     show("\n\n")
     return _PROMPT + text

@@ -1,8 +1,10 @@
 """`pagemoe generate`."""
 
+import json
 import sys
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -19,18 +21,26 @@ from pagemoe.cli.options import (
 )
 from pagemoe.cli.output import Bars, note, result
 from pagemoe.cli.ranks import expert_parallel_option, joined, refuse_on_ranks, report_ranks, timeout_option
+from pagemoe.cli.replies import Printer, effort_for, think_option, write
 from pagemoe.options import SamplingParams
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.units import MIB
 
 if TYPE_CHECKING:
     from pagemoe.experts.parallel import ParallelContext
 
+_PROMPT_BYTES = 16 * MIB
+
 
 @click.command("generate")
-@click.option("--prompt", type=Text(), required=True, help="The user's message, or with --raw the text to continue.")
+@click.option(
+    "--prompt", type=Text(), help="The user's message, or with --raw the text to continue. By default, stdin."
+)
+@click.option("--prompt-file", type=PATH, metavar="FILE", help="Read the prompt from this file, or with - from stdin.")
 @click.option("--system", type=Text(), help="A system message for the chat template.")
 @click.option("--raw", is_flag=True, help="Do not apply the chat template.")
 @field_option(SamplingParams, "max_new_tokens", COUNT, "The most tokens to generate.")
+@think_option
 @sampling_options
 @click.option(
     "--record-routes", type=PATH, metavar="FILE", help="Save each decoded token's experts to a new .npy file."
@@ -40,8 +50,9 @@ if TYPE_CHECKING:
 @timeout_option
 @model_options
 @json_option
-def command(**options: Any) -> None:
+def command(prompt: str | None, prompt_file: Path | None, **options: Any) -> None:
     """Stream a reply to a prompt."""
+    options["prompt"] = _prompt_from(prompt, prompt_file)
     with joined(options) as parallel:
         _generate(parallel, **options)
 
@@ -49,7 +60,7 @@ def command(**options: Any) -> None:
 def _generate(
     parallel: "ParallelContext", source: str, prompt: str, system: str | None, raw: bool, as_json: bool, **options: Any
 ) -> None:
-    from pagemoe.chat.prompts import encode_prompt
+    from pagemoe.chat.prompts import Prompts
     from pagemoe.data.encoder import check_tokens
     from pagemoe.decode.warm_start import remember, warm_up
     from pagemoe.loader.build import ModelLoader
@@ -60,7 +71,7 @@ def _generate(
     from pagemoe.tools.report.page import check_target
     from pagemoe.tools.report.trace import Trace
 
-    routes, report = options.pop("record_routes"), options.pop("report")
+    routes, report, think = options.pop("record_routes"), options.pop("report"), options.pop("think")
     refuse_on_ranks(parallel, "--record-routes" if routes else "--report", routes or report)
     if report and options["remote"]:
         raise PagemoeError("--report shows the local pager, which served experts bypass; leave out --remote")
@@ -71,7 +82,13 @@ def _generate(
     parallel.place(loader.pager)
     parallel.agree({"SOURCE": loader.source.fingerprint()})
     tokenizer = loader.source.tokenizer()
-    ids = encode_prompt(tokenizer, prompt, raw=raw, system=system)
+    prompts, rendered = Prompts(tokenizer), None
+    if prompts.has_template and not raw:
+        rendered = prompts.first_turn(prompt, system, prompts.thinking(effort_for(think, prompts)))
+    elif system is not None or think is not None:
+        what = "a system prompt" if system is not None else "--think" if think else "--no-think"
+        raise PagemoeError(f"{what} needs the chat template, which is not in use here")
+    ids = prompts.encode(prompt if rendered is None else rendered, rendered=rendered is not None)
     check_tokens(tokenizer, loader.pager.cache.planner.trunk.vocabulary, ids)
     needed = len(ids) + sampling.max_new_tokens
     if needed > (context := options["max_context"] or needed):
@@ -91,9 +108,10 @@ def _generate(
             model.graph_decoding.prepare(model, watched=bool(routes or report))
             captured(1, 1)
     trace = Trace(model.pager) if routes or report else None
-    raw = raw or not tokenizer.chat_template
     with trace.watching() if trace else nullcontext():
-        reply = parallel.lead(model, partial(generate_text, model, tokenizer, ids, sampling, write, raw=raw))
+        reply = parallel.lead(
+            model, partial(generate_text, model, tokenizer, ids, sampling, Printer().show, rendered=rendered)
+        )
     if reply is None:
         report_ranks(model.pager)
         return
@@ -106,11 +124,33 @@ def _generate(
     remember(loader.checkpoint, model.pager)
     decode = f", decode {reply.decode_tok_s:.1f} tok/s" if reply.decode_tok_s else ""
     note(f"{len(ids)} + {reply.generated} tokens: prefill {reply.prefill_tok_s:.1f} tok/s{decode}")
-    values = {"text": reply.text, "token_ids": reply.tokens[len(ids) :], "prompt_tokens": len(ids)}
+    values = {
+        "text": reply.text,
+        "reasoning": reply.reasoning,
+        "token_ids": reply.tokens[len(ids) :],
+        "prompt_tokens": len(ids),
+    }
     speeds = {"prefill_tok_s": reply.prefill_tok_s, "decode_tok_s": reply.decode_tok_s}
     result(values | speeds | report_ranks(model.pager), None, as_json=as_json)
 
 
-def write(text: str) -> None:
-    sys.stdout.write(text)
-    sys.stdout.flush()
+def _prompt_from(prompt: str | None, path: Path | None) -> str:
+    """A file's or stdin's text is taken without its last line end."""
+    if prompt is not None:
+        if path is not None:
+            raise click.UsageError("Give either --prompt or --prompt-file, not both.")
+        return prompt
+    if path is not None and str(path) != "-":
+        with path.open("rb") as file:
+            data = file.read(_PROMPT_BYTES + 1)
+    else:
+        unasked = path is None and (sys.stdin is None or sys.stdin.isatty())
+        if not (data := b"" if unasked else sys.stdin.buffer.read(_PROMPT_BYTES + 1)):
+            raise click.UsageError("Missing option '--prompt'; give that, --prompt-file, or text on stdin.")
+    if len(data) > _PROMPT_BYTES:
+        raise PagemoeError(f"the prompt is over {_PROMPT_BYTES // MIB} MiB")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeError:
+        raise PagemoeError(f"{path or 'stdin'} is not Unicode text; save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")

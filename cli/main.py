@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 
 import click
 
-from pagemoe.cli.advice import with_fitting_command
+from pagemoe.cli.advice import with_continuing_command, with_fitting_command
 from pagemoe.kernels.cores import cores
-from pagemoe.pager.errors import PagemoeError, PlanError
+from pagemoe.pager.errors import CorrectedData, PagemoeError, PlanError
 
 _COMMANDS = (
     "demo",
@@ -82,6 +82,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail("interrupted", 130)
     except PlanError as error:
         _fail(with_fitting_command(error, arguments))
+    except CorrectedData as error:
+        _fail(with_continuing_command(error, arguments))
     except PagemoeError as error:
         _fail(str(error))
     except OSError as error:

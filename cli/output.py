@@ -131,3 +131,8 @@ def warn_of_cuts(data: Any, say: Callable[[str], None]) -> None:
             f"warning: {data.truncated} examples were cut to --seq-len {data.seq_len}, "
             f"and {data.dropped} were dropped because no reply was left"
         )
+    if count := data.chats.dropped_reasoning:
+        say(
+            f"warning: the chat template leaves out the reasoning of {count} replies, so it carries no loss; "
+            "most templates keep only the last turn's, so give each turn a record of its own"
+        )

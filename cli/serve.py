@@ -13,7 +13,7 @@ from pagemoe.cli.output import report_pager
 from pagemoe.cli.signals import handling
 from pagemoe.pager.errors import PagemoeError
 
-_EXTRA = ("fastapi", "prometheus_client", "pydantic", "uvicorn")
+_EXTRA = ("fastapi", "llguidance", "prometheus_client", "pydantic", "uvicorn")
 
 
 @click.command("serve")
@@ -21,6 +21,12 @@ _EXTRA = ("fastapi", "prometheus_client", "pydantic", "uvicorn")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 picks a free one.")
 @click.option("--api-key", envvar="PAGEMOE_API_KEY", show_envvar=True, help="The key that clients must send.")
 @click.option("--allow-unauthenticated", is_flag=True, help="Without a key, serve anyone who can reach the address.")
+@click.option(
+    "--allow-origin", multiple=True, metavar="URL", help="A web page that may call the server, or *. Repeatable."
+)
+@click.option(
+    "--allow-host", multiple=True, metavar="NAME", help="Without a key, another name to answer to. Repeatable."
+)
 @click.option("--name", type=Text(), help="The model's name in requests. By default, SOURCE.")
 @click.option("--max-batch", type=click.IntRange(1, 256), default=8, help="Sequences that are decoded together.")
 @click.option("--max-queue", type=click.IntRange(0, 4096), default=64, help="Sequences that may wait their turn.")
@@ -32,15 +38,18 @@ def command(
     port: int,
     api_key: str | None,
     allow_unauthenticated: bool,
+    allow_origin: tuple[str, ...],
+    allow_host: tuple[str, ...],
     name: str | None,
     **options: Any,
 ) -> int:
-    """Serve the model through OpenAI's HTTP API."""
+    """Serve the model through OpenAI's and Anthropic's HTTP APIs."""
     if missing := [module for module in _EXTRA if find_spec(module) is None]:
         raise PagemoeError(f"serving needs {missing[0]}; in a clone of pagemoe, run: pip install '.[serve]'")
     from pagemoe.serving.http.access import Access
 
-    access, name = Access(key=api_key, open_to_all=allow_unauthenticated), name or source
+    access = Access(key=api_key, open_to_all=allow_unauthenticated, origins=allow_origin, hosts=allow_host)
+    name = name or source
     caught: list[int] = []
     with access.listen(host, port) as listener, closing(open_service(source, options)) as service:
         from pagemoe.serving.http.server import Server

@@ -13,6 +13,14 @@ class PagemoeError(ValueError):
         super().__init__(" ".join(line.strip() for line in message.splitlines()))  # it may quote another library
 
 
+class CorrectedData(PagemoeError):
+    """A run cannot resume, since its data now gives other tokens. Training can go on with `run` as the source."""
+
+    def __init__(self, reason: str, source: str, run: str, settings: Mapping[str, Any]) -> None:
+        self.reason, self.source, self.run, self.settings = reason, source, run, settings
+        super().__init__(f"{reason}; to continue, give that run as SOURCE and choose a new --out")
+
+
 class PlanError(PagemoeError):
     """A request that does not fit in memory or on disk. `fix` holds settings under which it would, if any do."""
 

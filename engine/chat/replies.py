@@ -1,18 +1,21 @@
-"""Splitting a streamed reply into reasoning, content and tool calls, by the markers that models write."""
+"""Splitting a streamed reply into reasoning, content and tool calls."""
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
+import json
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pagemoe.chat.tool_calls import ToolCall, parse_tool_calls
+from transformers import PreTrainedTokenizerBase
 
-_THOUGHTS = {"<think>": "</think>", "Here is my thought process:": "Here is my response:"}  # the second is Granite's
-_WRAPPERS = ("<response>", "</response>")  # Granite's, around the answer that follows a thought
-_CALL_STARTS, _CALL_END = ("<tool_call>", "<|tool_call|>"), "</tool_call>"
-# gpt-oss writes messages, each with a header that names its channel and any tool that it is for.
-_HEADER_STARTS, _HEADER_END, _MESSAGE_END = ("<|start|>", "<|channel|>"), "<|message|>", "<|end|>"
-_RECIPIENT = re.compile(r"to=functions\.([\w.-]+)")
+from pagemoe.chat.formats import ReplyFormat
+from pagemoe.chat.json_values import Json
+from pagemoe.chat.messages import Tool
+from pagemoe.chat.syntaxes import CallSyntax
+from pagemoe.chat.tool_calls import CallReader, ToolCall
+from pagemoe.pager.errors import PagemoeError
+
+_REASONING_FIELDS = ("reasoning", "thinking")  # how their names start
+_CALL_ENDS = frozenset(">]})")  # a call can become whole only with one of these
 
 
 @dataclass(frozen=True)
@@ -35,84 +38,117 @@ def split_at(text: str, markers: Iterable[str], *, final: bool) -> tuple[str, st
 
 
 class ReplyParser:
-    """The result does not depend on how the text is cut up. A reply with no markers passes through unchanged."""
+    """The result does not depend on how the text is cut up. A reply with no markers passes through unchanged.
 
-    def __init__(self, prompt: str, tools: Sequence[dict[str, Any]] = ()) -> None:
-        self._tools = tools
-        # Granite's words and tags are markers only where its system prompt asks for them. Elsewhere they are text.
-        system = prompt.partition("<|end_of_text|>")[0] if prompt.startswith("<|start_of_role|>system") else ""
-        self._openers = [opener for opener in _THOUGHTS if opener == "<think>" or opener in system]
-        wrappers = _WRAPPERS if "<think>" in system and "<response>" in system else ()
-        self._channels = prompt.endswith("<|start|>assistant")
-        self._in_content = [*(_CALL_STARTS if tools else ()), *wrappers]
-        self._state, self._ends = "start", self._in_content
-        self._unread = self._held = self._opener = ""
-        self._recipient: str | None = None
-        self._trim = False  # white space next to a marker is layout, and belongs to neither side
-        if self._channels:
-            self._enter("header", [_HEADER_END])
-        elif prompt.rstrip().endswith("<think>"):
-            self._enter("reasoning", ["</think>"])
+    transformers' response parser finds the regions, by the tokenizer's own template or else by the format's.
+    """
 
-    @property
-    def markers(self) -> list[str]:
-        """What it must be shown, even where the tokenizer counts it as a special token."""
-        if self._channels:
-            return [*_HEADER_STARTS, _HEADER_END, _MESSAGE_END, "<|constrain|>"]
-        return ["<think>", "</think>", *self._in_content, *([_CALL_END] if self._tools else [])]
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        form: ReplyFormat,
+        prompt: str,
+        tools: Sequence[Tool] = (),
+        *,
+        constrained: bool = False,
+    ) -> None:
+        """A `constrained` reply was held to the format, so it is read by that."""
+        self._tokenizer, self._format = tokenizer, form
+        self._syntaxes = () if not tools else (form.syntax,) if constrained else form.syntaxes
+        self._reader = CallReader(tools, constrained=constrained)
+        self._own: Json | None = None if constrained else getattr(tokenizer, "response_template", None)
+        self._call: str | None = None  # the text from the start of a call that is not whole yet
+        self._called: CallSyntax | None = None
+        self._unparsed = ""  # of a structured region of the tokenizer's own template
+        self._held = ""  # white space, which is layout if a marker follows
+        self._trim = False  # whether a marker precedes
+        template = self._own or form.response_template(self._syntaxes)
+        self._markers = json.dumps(template, ensure_ascii=False).replace("\\", "")
+        thought = form.open_thought(prompt)
+        self._regions = self._open(template, prompt if self._own else thought.opens + " " if thought else "")
+        self._trim = bool(self._regions.initial_events)
+
+    def reads(self, token: str) -> bool:
+        """Whether it must be shown this special token's text. Others are left out of a reply."""
+        wrappers = self._called.wrappers.replace("\\", "") if self._called else ""
+        return self._call is not None or token.replace('"', "") in self._markers.replace('"', "") + wrappers
 
     def feed(self, text: str, *, final: bool = False) -> Iterator[Piece]:
-        self._unread += text
-        if self._state == "start" and not self._begin(final):
-            return
-        while True:
-            before, marker, self._unread = split_at(self._unread, self._ends, final=final)
-            yield from self._read(before)
-            if marker is None:
-                break
-            yield from self._close(marker)
-            self._follow(marker)
-        if final:
-            yield from self._close("")
-
-    def _begin(self, final: bool) -> bool:
-        """Reasoning can only open a reply. False while it is too early to tell."""
-        text = self._unread.lstrip()
-        if opener := next((opener for opener in self._openers if text.startswith(opener)), None):
-            self._unread = text.removeprefix(opener)
-            self._enter("reasoning", [_THOUGHTS[opener]])
-        elif final or not any(opener.startswith(text) for opener in self._openers):
-            self._state = "content"
-        return self._state != "start"
-
-    def _enter(self, state: str, ends: list[str]) -> None:
-        self._state, self._ends, self._held, self._trim = state, ends, "", True
-
-    def _read(self, text: str) -> Iterator[Piece]:
-        self._held += text
-        if self._state in ("content", "reasoning") and (shown := self._held.rstrip()):
-            self._held, shown = self._held[len(shown) :], shown.lstrip() if self._trim else shown
-            self._trim = False
-            yield shown if self._state == "content" else Reasoning(shown)
-
-    def _close(self, marker: str) -> Iterator[Piece]:
-        if self._state == "call":  # one that cannot be read is shown as it was written
-            written = self._opener + self._held + marker * (marker == _CALL_END)
-            calls = parse_tool_calls(self._held, self._tools, self._recipient)
-            yield from calls if calls else [written]
-        elif self._state == "content" and self._held and not marker and not self._trim:
+        rest: str | None = text
+        while rest is not None:
+            rest = yield from (self._read_regions if self._call is None else self._read_call)(rest, final)
+        if final and self._held and not self._trim:
             yield self._held
 
-    def _follow(self, marker: str) -> None:
-        if marker in _CALL_STARTS:
-            self._opener = marker
-            self._enter("call", [_CALL_END, *_CALL_STARTS])
-        elif marker == _HEADER_END:
-            recipient = _RECIPIENT.search(self._held)
-            self._recipient = recipient[1] if recipient else None
-            state = "call" if recipient else "reasoning" if "analysis" in self._held else "content"
-            self._enter(state, [_MESSAGE_END, *_HEADER_STARTS])
-        elif self._channels:
-            self._enter("header", [_HEADER_END])
+    def _open(self, template: Json, prefix: str = "") -> Any:
+        try:
+            return self._tokenizer.get_response_parser(template, prefix=prefix)
+        except (ValueError, TypeError) as error:
+            raise PagemoeError(f"the tokenizer's response_template cannot be used: {error}") from error
+
+    def _read_regions(self, text: str, final: bool) -> Generator[Piece, None, str | None]:
+        """Returns any text that is for the reader of calls."""
+        if self._own:
+            yield from self._read_own(text, final)
+            return None
+        events = self._regions.feed(text)
+        if final or any(event["field"] == "call" for event in events):
+            events += self._regions.finalize()[1]
+        for event in events:
+            if event["field"] != "call":
+                yield from self._text_of(event)
+            elif event["type"] == "region_close":
+                self._call = ""
+                return "".join(event["value"])
+        return None
+
+    def _read_call(self, text: str, final: bool) -> Generator[Piece, None, str | None]:
+        """Returns the text that follows the call, once that is known."""
+        self._call = written = (self._call or "") + text
+        if not final and _CALL_ENDS.isdisjoint(text):
+            return None
+        syntax, opener = next((each, m) for each in self._syntaxes if (m := each.opening.match(written)))
+        if found := self._reader.read(syntax, written, final=final):
+            calls, end = found
+            self._called, self._held, self._trim = syntax, "", True
+            yield from calls
+        elif final:  # one that cannot be read is shown as it was written
+            end, self._called = opener.end(), None
+            yield from self._shown(written[:end], str)
         else:
-            self._enter("content", self._in_content)
+            return None
+        self._call = None
+        self._regions = self._open(self._format.response_template(self._syntaxes, start=False, called=self._called))
+        return written[end:]
+
+    def _read_own(self, text: str, final: bool) -> Iterator[Piece]:
+        """A character at a time, since the parser raises for a broken call, and with that forgets what it had read."""
+        for step in [*text, None] if final else text:
+            self._unparsed += step or ""
+            try:
+                for event in self._regions.finalize()[1] if step is None else self._regions.feed(step):
+                    if event["field"] != "tool_calls":
+                        self._unparsed = "" if event["type"] != "region_open" else self._unparsed
+                        yield from self._text_of(event)
+                    elif event["type"] == "region_close":
+                        if not self._syntaxes:
+                            raise ValueError("a call with no tools is text")
+                        yield from self._reader.calls_in(event["value"])
+                        self._unparsed, self._held, self._trim = "", "", True
+            except (ValueError, KeyError, RecursionError):
+                yield from self._shown(self._unparsed, str)
+                self._unparsed, self._regions = "", self._open(self._own or {})
+
+    def _text_of(self, event: Json) -> Iterator[Piece]:
+        reasoning = event["field"].startswith(_REASONING_FIELDS)
+        if event["type"] == "region_chunk":
+            yield from self._shown(event["text"], Reasoning if reasoning else str)
+        elif event["field"] != "content":
+            self._held, self._trim = "", True
+
+    def _shown(self, text: str, kind: type[str] | type[Reasoning]) -> Iterator[Piece]:
+        self._held += text
+        if shown := self._held.rstrip():
+            self._held, shown = self._held[len(shown) :], shown.lstrip() if self._trim else shown
+            self._trim = False
+            yield kind(shown)

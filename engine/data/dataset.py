@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pagemoe.data.examples import ChatNotes
 from pagemoe.data.shuffle import draw, permute
 from pagemoe.data.token_file import NO_LOSS, TokenFile
 from pagemoe.pager.errors import PagemoeError
@@ -26,6 +27,7 @@ class Dataset:
         fingerprint: A digest of the tokens and their loss marks.
         truncated: Examples that were cut to `seq_len` and kept.
         dropped: Examples that were left out because no token with loss fits in `seq_len`.
+        chats: What rendering the chats found.
     """
 
     def __init__(
@@ -38,10 +40,12 @@ class Dataset:
         pad_id: int,
         truncated: int = 0,
         dropped: int = 0,
+        chats: ChatNotes | None = None,
     ) -> None:
         self.seq_len = seq_len
         self.truncated = truncated
         self.dropped = dropped
+        self.chats = chats or ChatNotes()
         self.tokens, self.text_bytes, self.fingerprint = store.summarise(stream, examples)
         self._store = store
         self._stream = stream
@@ -56,7 +60,7 @@ class Dataset:
         """Hold out the last `fraction` of the text's tokens and of the examples: at least one, and never all.
 
         The parts share this dataset's files, so closing any of the three closes them all. The training part keeps
-        the `truncated` and `dropped` counts.
+        `truncated`, `dropped` and `chats`.
         """
         if not 0 < fraction < 1:
             raise PagemoeError(f"the held-out fraction must be above 0 and below 1, not {fraction}")
@@ -67,7 +71,7 @@ class Dataset:
         if not held_out.tokens:
             raise PagemoeError("there is too little data to hold any out; add more, or give separate validation data")
         train = self._part(self._stream[: tokens + 1], self._examples[:examples])
-        train.truncated, train.dropped = self.truncated, self.dropped
+        train.truncated, train.dropped, train.chats = self.truncated, self.dropped, self.chats
         return train, held_out
 
     def batch(self, start: int, size: int, seed: int) -> dict[str, Tensor]:

@@ -1,14 +1,16 @@
 """Turn a chat into one row of tokens, with loss on the replies only."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
 import numpy as np
 
-from pagemoe.chat.messages import Chat
-from pagemoe.chat.template import Template, Transcript
+from pagemoe.chat.dialect import Dialects
+from pagemoe.chat.messages import Chat, Correction
+from pagemoe.chat.template import TemplateRefusal
+from pagemoe.chat.transcript import Transcript
 from pagemoe.data.encoder import Encoder
 from pagemoe.data.token_file import NO_LOSS, pack
 from pagemoe.pager.errors import PagemoeError
@@ -20,20 +22,37 @@ class Example:
     truncated: bool
 
 
+@dataclass
+class ChatNotes:
+    """What rendering a data set's chats found."""
+
+    dropped_reasoning: int = 0  # replies whose reasoning the template leaves out
+    corrections: set[Correction] = field(default_factory=set)
+    end_tokens: list[int] = field(default_factory=list)  # that the chats teach the model to close a turn with
+
+
 class ExampleEncoder:
     def __init__(self, tokenizer: Any, encoder: Encoder, *, seq_len: int, now: datetime) -> None:
         self._encoder = encoder
         self._limit = seq_len + 1  # the last token is only predicted
-        self._template = Template(tokenizer, now) if tokenizer.chat_template else None
+        self._dialects = Dialects(tokenizer, now) if tokenizer.chat_template else None
+        self.notes = ChatNotes()
         self._bos = tokenizer.bos_token_id
         added = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._special = np.array(sorted(added | set(tokenizer.all_special_ids)))
 
     def encode(self, chat: Chat) -> Example:
-        if self._template:
+        if self._dialects:
+            try:
+                transcript = Transcript(self._dialects.choose(chat.tools), chat)
+            except TemplateRefusal as error:
+                raise PagemoeError(f"{error}; change the record") from None
             # The template decides on a BOS, as it does when the model is prompted.
-            transcript = Transcript(self._template, chat)
-            return self._example(transcript.text, transcript.replies(), bos=None)
+            example = self._example(transcript.text, transcript.replies(), bos=None)
+            self.notes.dropped_reasoning += transcript.dropped_reasoning
+            self.notes.corrections |= transcript.corrections
+            self.notes.end_tokens = self.notes.end_tokens or self._dialects.end_tokens()
+            return example
         if chat.plain is None:
             raise PagemoeError(
                 "chat data needs a chat template and the tokenizer has none; "

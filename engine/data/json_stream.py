@@ -11,15 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pagemoe.chat.json_values import TOO_DEEP, find_problem
 from pagemoe.pager.errors import PagemoeError
 
 MAX_RECORD_CHARS = 32_000_000
-MAX_DEPTH = 64
 
 _BLANK = re.compile(r"[\s\ufeff]+")  # files joined with `cat` keep their BOMs
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _LONGEST_LITERAL = 16  # a literal or an escape that is cut short fails this close to the cut
-_TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep; flatten it"
 _TOO_LONG = f"the record is longer than {MAX_RECORD_CHARS:,} characters; split it, or put long text in a text file"
 
 
@@ -68,7 +66,7 @@ def _parse(decoder: json.JSONDecoder, text: str, at: int, path: Path, line: int,
             place = f"line {its_line}, before {near!r}" if near else "the end of the file"
             problem = f"not valid JSON ({error.msg.removesuffix(' at')} at {place}); fix the record"
     except RecursionError:
-        problem = _TOO_DEEP
+        problem = TOO_DEEP
     except PagemoeError as error:
         problem = str(error)
     except ValueError:
@@ -91,17 +89,3 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         key = Counter(key for key, _ in pairs).most_common(1)[0][0]
         raise PagemoeError(f"the field {key[:40]!r} appears twice; keep one")
     return fields
-
-
-def find_problem(value: Any, depth: int = 1) -> str | None:
-    """What makes a parsed value unusable although it is valid JSON, if anything."""
-    if isinstance(value, str):
-        if not value.isascii() and (found := _SURROGATE.search(value)):
-            return f"\\u{ord(found.group()):x} is a lone surrogate, half of a character; complete or remove it"
-    elif isinstance(value, dict | list):
-        if depth > MAX_DEPTH:
-            return _TOO_DEEP
-        for child in (*value, *value.values()) if isinstance(value, dict) else value:
-            if problem := find_problem(child, depth + 1):
-                return problem
-    return None

@@ -92,6 +92,7 @@ class _Builder:
             pad_id=self._pad_id,
             truncated=self._truncated,
             dropped=self._dropped,
+            chats=self._examples.notes,
         )
         if dataset.tokens:
             return dataset

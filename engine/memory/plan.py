@@ -65,6 +65,7 @@ class Plan:
     together: int = 1  # micro-batches that go through each layer before any goes through the next
     offloaded: Pages | None = None  # host frames for checkpointed activations
     host_limit: int = 0  # for the whole process
+    device_limit: int = 0
     least: dict[str, int] = field(default_factory=dict)  # of each pool's slots or frames in RAM, however short it is
 
     @property
@@ -185,7 +186,7 @@ class MemoryPlanner:
             ceilings = {k: pool.count if plan.slots[k] < pool.count else WINDOW for k, pool in self.pools.items()}
             self._grow(plan.frames, room, ceilings)
         plan.rows += map(plan.pool_row, self.pools)
-        plan.host_limit, plan.least = self._host_limit, self._least(plan)
+        plan.host_limit, plan.device_limit, plan.least = self._host_limit, self._device_limit, self._least(plan)
         return plan
 
     def _room(self, plan: Plan) -> int:

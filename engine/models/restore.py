@@ -18,6 +18,7 @@ from pagemoe.pager.reader import StoredTensor
 from pagemoe.pager.spill_file import copy_rows
 
 Pagers = Mapping[int, ExpertPager]  # by their numbers in a run
+END_TOKENS = "end_tokens"  # in a run's notes
 _MODEL_PAGES = ("weights", "adapters")
 
 
@@ -30,6 +31,15 @@ def restore_source(run: Run, model: PagedModel) -> None:
         message = f"{run.folder} also holds weights of a module around this model; Trainer.load restores those"
         warnings.warn(message, stacklevel=4)
     restore_module(run, SavedView(model), saved, pagers, lambda: None)
+    add_end_tokens(model, run.manifest.training["notes"].get(END_TOKENS, []))
+
+
+def add_end_tokens(model: PagedModel, tokens: list[int]) -> None:
+    """A base model that is tuned on chats learns to close its turn with a token that its config does not stop at."""
+    own = model.generation_config.eos_token_id
+    own = own if isinstance(own, list) else [] if own is None else [own]
+    if new := [token for token in tokens if token not in own]:
+        model.generation_config.eos_token_id = own + new
 
 
 def restore_experts(run: Run, pager: ExpertPager) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pagemoe.chat.messages import Message
-from pagemoe.chat.replies import ReplyParser
 from pagemoe.options import SamplingParams
 from pagemoe.serving.sequence import Event, Sequence
 from pagemoe.serving.service import Service
@@ -16,8 +15,15 @@ class Conversation:
     """Each turn is `ask`, then `finish`. The service finds the earlier turns' KV cache by their tokens."""
 
     def __init__(
-        self, service: Service, system: str | None, params: SamplingParams, max_new_tokens: int | None
+        self,
+        service: Service,
+        system: str | None,
+        params: SamplingParams,
+        max_new_tokens: int | None,
+        *,
+        effort: str | None = None,
     ) -> None:
+        self.effort = effort  # of reasoning; None leaves it to the template
         self._service, self._params, self._limit = service, params, max_new_tokens
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self._history: list[Message] = []
@@ -33,13 +39,15 @@ class Conversation:
         asked = [*self._history, {"role": "user", "content": text}]
         room = context - min(self._limit or context, context // _REPLY_SHARE)
         for dropped in range(0, len(asked), 2):
-            rendered = prompts.render(self._system + asked[dropped:])
+            rendered = prompts.render(self._system + asked[dropped:], variables=prompts.thinking(self.effort))
             prompt = prompts.encode(rendered, rendered=True)
             if len(prompt) <= room:
                 break
             room = min(room, context // 2)  # dropping any turn loses the cache, so make room for several more
         params = replace(self._params, max_new_tokens=min(self._limit or context, prompts.reply_limit(prompt, None)))
-        sequence = self._service.new_sequence(prompt, params, show, parser=ReplyParser(rendered))
+        sequence = self._service.new_sequence(
+            prompt, params, show, parser=prompts.parser(rendered), end_tokens=prompts.end_tokens
+        )
         self._service.scheduler.submit([sequence])
         self._asked, self.dropped = asked[dropped:], dropped
         return sequence

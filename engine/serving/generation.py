@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from transformers import PreTrainedTokenizerBase
 
+from pagemoe.chat.prompts import Prompts
 from pagemoe.loader.model import PagedCausalLM
 from pagemoe.options import SamplingParams
 from pagemoe.serving.scheduler import Limits, Scheduler
@@ -15,21 +16,21 @@ def generate_text(
     tokenizer: PreTrainedTokenizerBase,
     prompt: list[int],
     params: SamplingParams,
-    on_text: Callable[[str], None],
+    emit: Callable[[Event], None],
     *,
-    raw: bool,
+    rendered: str | None = None,
 ) -> Sequence:
-    """The finished sequence. A `raw` prompt is text that the reply continues."""
-
-    def emit(event: Event) -> None:
-        if isinstance(event, str):
-            on_text(event)
-
+    """The finished sequence. The prompt is a `rendered` chat, or else text that the reply continues."""
     # No other reply waits, so the prompt takes one pass, which reads each expert once. None follows to reuse its cache.
     total = len(prompt) + params.max_new_tokens
     limits = Limits(context=total, cache_tokens=total, pass_tokens=total, batch=1, queue=0, prefixes=0)
     scheduler = Scheduler(model, limits, interruptible=False)
-    sequence = Sequence(prompt, params, model, tokenizer, emit, continues_text=raw)
+    if rendered is None:
+        sequence = Sequence(prompt, params, model, tokenizer, emit, continues_text=True)
+    else:
+        prompts = Prompts(tokenizer)
+        parser, ends = prompts.parser(rendered), prompts.end_tokens
+        sequence = Sequence(prompt, params, model, tokenizer, emit, parser=parser, end_tokens=ends)
     scheduler.submit([sequence])
     scheduler.finish(sequence)
     return sequence

@@ -4,7 +4,9 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import accumulate, chain
 
 import torch
 
@@ -15,6 +17,7 @@ from pagemoe.models.prefill import Segment
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.serving.model_runner import ModelRunner
 from pagemoe.serving.prefix_cache import Prefix, PrefixCache, common_start
+from pagemoe.serving.scoring import PassScorer
 from pagemoe.serving.sequence import End, Sequence
 from pagemoe.torch_internals import outside_function_modes
 
@@ -49,7 +52,7 @@ class Scheduler:
 
     def __init__(self, model: PagedCausalLM, limits: Limits, *, interruptible: bool = True) -> None:
         """Stopping a pass half-way takes hooks on the model, and a new hook discards its captured graphs."""
-        self.limits, self.totals = limits, Counter[str]()
+        self._model, self.limits, self.totals = model, limits, Counter[str]()
         self.running: list[Sequence] = []  # oldest first
         self.cache_tokens = 0
         self.closing: Exception | None = None  # once set, every sequence ends with this error
@@ -194,7 +197,7 @@ class Scheduler:
 
     def _reuse(self, sequence: Sequence) -> None:
         """The last token is never reused, since it must give its logits."""
-        if not self._prefill.continues:
+        if not self._prefill.continues or sequence.scores_prompt:
             return
         start = sequence.tokens[:-1]
         in_use = [other.prefix for other in self.running if other.cached and other not in self._paused]
@@ -215,7 +218,9 @@ class Scheduler:
             common = common_start(other.tokens[: other.cached + count], sequence.tokens[:-1]) if count > 1 else 0
             lengths = [common] if self._can_cut else [mark for mark in other.marks if other.cached < mark <= common]
             shared = max([shared, *lengths])
-        return shared - sequence.cached >= max(_WORTH_WAITING, len(sequence.tokens) - shared)
+        return not sequence.scores_prompt and shared - sequence.cached >= max(
+            _WORTH_WAITING, len(sequence.tokens) - shared
+        )
 
     def _trim_prefixes(self) -> None:
         """Finished sequences go first, and then the snapshots of the youngest that are running."""
@@ -258,9 +263,15 @@ class Scheduler:
         segments = [Segment(s.tokens[s.cached : s.cached + count], s.cached, s.cache) for s, count in work.items()]
         for sequence, segment in zip(work, segments, strict=True) if self.limits.prefixes and not self._can_cut else ():
             segment.snapshots = {mark: {} for mark in sequence.marks if segment.start < mark <= segment.end}
-        self._in_pass, self._resumed = work, time.perf_counter()
+        self._in_pass, self._resumed, scorer = work, time.perf_counter(), PassScorer(self._model)
         try:
-            logits = self._runner.run(segments, self._serve_others if pausing else None)
+            with scorer.watching() if any(sequence.scores_prompt for sequence in work) else nullcontext():
+                logits = self._runner.run(segments, self._serve_others if pausing else None)
+            for sequence, end, row in zip(work, accumulate(work.values()), logits, strict=True):
+                if sequence.scores_prompt:
+                    sequence.score_prompt(
+                        sequence.cached, chain(scorer.logits(end - work[sequence], end - 1), [row[None]])
+                    )
         except Exception as error:  # a failed read, too little memory, or a fault in the model's code
             for sequence in work:  # only some layers have taken the new tokens
                 prefix = sequence.prefix
@@ -280,8 +291,8 @@ class Scheduler:
     def _advance(self, sequence: Sequence, logits: torch.Tensor) -> End | None:
         if not sequence.generated:
             self.totals.update(prompt_tokens=sequence.prompt_length, reused_tokens=sequence.reused)
-        self.totals["generated_tokens"] += 1
         end = sequence.advance(logits)
+        self.totals["generated_tokens"] += bool(sequence.generated)
         if len(sequence.tokens) == self._stale_length and len(sequence.tokens) <= self.limits.pass_tokens:
             sequence.drop_cache()
         return end

@@ -11,12 +11,15 @@ from pagemoe.loader.build import ModelLoader
 from pagemoe.memory.needs import Workload
 from pagemoe.memory.plan import halvings
 from pagemoe.options import SamplingParams
-from pagemoe.pager.errors import PagemoeError
+from pagemoe.pager.errors import PagemoeError, PlanError
+from pagemoe.serving.constraints import Vocabulary
 from pagemoe.serving.prefix_cache import NextTurn
+from pagemoe.serving.sampler import end_tokens_of
 from pagemoe.serving.scheduler import Limits, Scheduler
 from pagemoe.serving.sequence import Event, Sequence
 
-CONTEXT = 4096
+CONTEXT, LEAST_CONTEXT = 32_768, 4096
+_CACHE_SHARE = 4  # the default context is halved while the caches would take over this part of the budget
 # Replies under way wait for a pass that they share. A longer prompt has passes of its own, which pause for them.
 _PASS_TOKENS = 1024
 
@@ -52,6 +55,9 @@ class Service:
                 queue=max_queue,
             )
 
+        self.lowered_from: int | None = None  # the default context, if the budget made it shorter
+        while max_context is None and context > LEAST_CONTEXT and _crowds(loader, limits(context, None)):
+            self.lowered_from, context = self.lowered_from or context, max(LEAST_CONTEXT, context // 2)
         shorter = [
             ({"max_context": n} | ({"cache_tokens": n} if cache_tokens else {}), limits(n, cache_tokens and n))
             for n in (context, *halvings(context, least=256))
@@ -61,6 +67,8 @@ class Service:
         self.prompts, self.scheduler = Prompts(self.tokenizer, context), Scheduler(self.model, chosen)
         self._next_turn = NextTurn(self.tokenizer)
         self.vocabulary = self.model.pager.cache.planner.trunk.vocabulary
+        ends = {*end_tokens_of(self.model.generation_config, self.tokenizer), *self.prompts.end_tokens}
+        self.tokens = Vocabulary(self.tokenizer, self.vocabulary, ends)
 
     def warm_up(self, progress: Progress | None = None) -> None:
         warm_up(self.model, progress)
@@ -78,6 +86,16 @@ class Service:
     def close(self) -> None:
         remember(self.model.provenance.checkpoint, self.model.pager)
         self.model.pager.close()
+
+
+def _crowds(loader: ModelLoader, limits: Limits) -> bool:
+    """Whether these limits' caches take over their share of the device's budget, or leave no plan that fits."""
+    workload = _workload(limits)
+    try:
+        budget = loader.planner.solve(workload).device_limit
+    except PlanError:
+        return True
+    return loader.planner.trunk.cache_bytes(workload.context, workload.sequences) > budget // _CACHE_SHARE
 
 
 def _workload(limits: Limits) -> Workload:

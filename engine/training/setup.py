@@ -19,8 +19,9 @@ from pagemoe.memory.machine import free_disk, nearest_existing
 from pagemoe.memory.needs import Workload
 from pagemoe.memory.plan import halvings
 from pagemoe.models.paged import PagedModel
+from pagemoe.models.restore import END_TOKENS, add_end_tokens
 from pagemoe.options import Recipe
-from pagemoe.pager.errors import PagemoeError, PlanError
+from pagemoe.pager.errors import CorrectedData, PagemoeError, PlanError
 from pagemoe.seeds import derive_seed
 from pagemoe.training.accumulation import may_interleave
 from pagemoe.training.configured import rule_for
@@ -34,6 +35,7 @@ from pagemoe.units import format_size
 Phase = Callable[[str], Callable[[int, int], None]]  # names a stage of work, and returns its progress callback
 
 _MAY_CHANGE_ON_RESUME = ("steps", "grad_accum", "offload_activations")
+_CHAT_RULES = 2  # the version of the rules that turn chats into tokens. Runs of the first do not record it
 _SELECTION_TOKENS = 8192
 _SMALLER: tuple[dict[str, Any], ...] = (  # recipes that need less disk, from the least changed
     {"optimizer": "adafactor", "master_weights": False},
@@ -127,6 +129,8 @@ class TrainingSetup:
         self._options = _model_options(request, self.saved)
         self.loader = loader_for(request.source, self.recipe, self._options, self.parallel)
         self.tokenizer = self.loader.source.tokenizer()
+        run = self.loader.source.run
+        self._inherited_ends = run.manifest.training["notes"].get(END_TOKENS, []) if run else []
         self.cost = cost_of(self.loader, self.recipe)
         self.data, self.held_out = self._load_data()
         self.recipe = _completed(self.recipe, self.loader.skeleton, len(self.data))
@@ -149,6 +153,10 @@ class TrainingSetup:
             choose_experts(model, self._sample(model), self.recipe.experts_top)
         trainer.claim(self.request.out)
         trainer.notes = {"position": 0} | self.notes | trainer.notes | {"recipe": asdict(self.recipe)}
+        trainer.notes["chat_rules"] = _CHAT_RULES
+        if ends := sorted({*self._inherited_ends, *self.data.chats.end_tokens}):
+            trainer.notes[END_TOKENS] = ends
+            add_end_tokens(model, ends)
         return trainer
 
     def _sample(self, model: PagedModel) -> Iterator[dict[str, torch.Tensor]]:
@@ -174,6 +182,8 @@ class TrainingSetup:
             raise PagemoeError("give either --val-data or --val-split, not both")
         data = load(self.request.data)
         if self.notes.setdefault("data", data.fingerprint) != data.fingerprint:
+            if self.saved and "chat_rules" not in self.notes and data.chats.corrections:
+                raise self._corrected(self.saved, data)
             raise PagemoeError(
                 f"this is not the data that {self.request.out} was trained on; to train on other data, "
                 "give that run as SOURCE and choose a new --out"
@@ -181,6 +191,19 @@ class TrainingSetup:
         if self.recipe.val_split:
             return data.split(self.recipe.val_split)
         return data, load(self.request.val_data) if self.request.val_data else None
+
+    def _corrected(self, saved: Manifest, data: Dataset) -> CorrectedData:
+        out, corrections = self.request.out, "; ".join(sorted(data.chats.corrections))
+        defaults = asdict(Recipe())
+        settings = {name: value for name, value in asdict(self.recipe).items() if value != defaults[name]}
+        settings["steps"] = max(1, (self.recipe.steps or 0) - saved.training["steps"])
+        settings["warmup_steps"] = min(self.recipe.warmup_steps or 0, settings["steps"] // 20)
+        return CorrectedData(
+            f"{out} cannot resume: it began before corrections that change this data's tokens ({corrections})",
+            str(self.request.source),
+            str(out),
+            settings | {"out": f"{out}-continued"},
+        )
 
     def _check_disk(self) -> None:
         if not (shortage := self._shortage(self.cost)):

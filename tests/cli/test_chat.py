@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from serving_support import COMMAND, environment, script_replies, stock_text, user
+from serving_support import COMMAND, TEMPLATE, environment, script_replies, stock_text, user
 from training_support import cli
 
 SYSTEM = [{"role": "system", "content": "Be brief"}]
@@ -77,6 +77,21 @@ def test_reasoning_goes_to_stderr_and_stays_out_of_the_history(chat, monkeypatch
     assert counts(done.err)[1][0] == len("<user>a.<assistant>Yes..<user>b.<assistant>")
 
 
+def test_an_unknown_command_is_an_error_but_a_path_is_a_message(chat, talker):
+    done = chat("/etc/hosts is long\n/reset\n//frob\n/frob\n", "--max-new-tokens", 4)
+    assert done.out.splitlines() == [stock_text(talker, user(text), 4) for text in ("/etc/hosts is long", "/frob")]
+    assert done.status == 1 and "there is no command '/frob'" in done.err
+
+
+def test_thinking_can_be_switched(chat, talker, tmp_path):
+    source = shutil.copytree(talker, tmp_path / "model")
+    (source / "chat_template.jinja").write_text(TEMPLATE + "{% if enable_thinking is false %}brief{% endif %}")
+    off, on = (stock_text(source, user("a"), 6, {"enable_thinking": think}) for think in (False, True))
+    assert chat("a\n/reset\n/think\na\n", "--no-think", "--max-new-tokens", 6, source=source).out.split() == [off, on]
+    assert cli("generate", source, "--prompt", "a", "--no-think", "--max-new-tokens", 6).out == off + "\n" != on + "\n"
+    assert "no switch for thinking" in chat("", "--no-think").err
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a pseudo-terminal and setsid")
 def test_ctrl_c_stops_the_reply_and_not_the_chat(talker, tmp_path):
     ours, theirs = os.openpty()
@@ -95,12 +110,19 @@ def test_ctrl_c_stops_the_reply_and_not_the_chat(talker, tmp_path):
     with subprocess.Popen(command, env=environment(tmp_path), **streams) as process:
         os.close(theirs)
         try:
-            exchange(b"", ">>> ")
+            exchange(b"", ">>>")
             assert stock_text(talker, user("Go"), 12) in exchange(b"Go\n", "[a-z]{12}")
-            [(prompt, generated, _)] = counts(exchange(b"\x03", r"stopped\].*>>> "))
-            exchange(b"refuse\n", "no such talk.*>>> ")
+            [(prompt, generated, _)] = counts(exchange(b"\x03", r"stopped\].*>>>"))
+            exchange(b"refuse\n", "no such talk.*>>>")
             exchange(b"On\n", "[a-z]{12}")
-            assert counts(exchange(b"\x03", r"stopped\].*>>> "))[0][2] >= prompt + generated - 1
+            assert counts(exchange(b"\x03", r"stopped\].*>>>"))[0][2] >= prompt + generated - 1
+            exchange(b"/frob\n", "no command '/frob'.*>>>")
+            exchange(b"/reset\n", "forgotten.*>>>")
+            pasted = stock_text(talker, user("a\n/exit"), 12)
+            for keys in (b"\x1b[200~a\r/exit\x1b[201~\r", b"\x1b[A\x1b[A\r"):  # a paste; the same from the history
+                assert pasted in exchange(keys, "[a-z]{12}")
+                exchange(b"\x03", r"stopped\].*>>>")
+                exchange(b"/reset\n", "forgotten.*>>>") if keys.endswith(b"~\r") else None
             os.write(ours, b"/exit\n")
             assert process.wait(60) == 0
         finally:

@@ -1,10 +1,14 @@
 """`pagemoe generate`."""
 
+import io
 import json
 import shutil
+import sys
 
 import pytest
 import torch
+from chat_support import source_of
+from serving_support import script_replies
 from training_support import cli
 
 from pagemoe.checkpoint.byte_tokenizer import byte_tokenizer
@@ -50,3 +54,23 @@ def test_a_generation_config_with_beams_still_streams_one_reply(tiny, tmp_path):
     (source / "generation_config.json").write_text(json.dumps({"num_beams": 2, "num_return_sequences": 2}))
     done = cli("generate", source, "--prompt", "Hi", "--max-new-tokens", 12, "--json")
     assert done.json["token_ids"] == stock_greedy(tiny, [*b"Hi"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_prompt_comes_from_a_file_or_stdin(tiny, tmp_path, monkeypatch, encoding):
+    (path := tmp_path / "prompt.txt").write_bytes("é\r\nb\r\n".encode(encoding))
+    for words in (("--prompt-file", path), ("--prompt-file", "-"), ()):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(path.read_bytes())))
+        done = cli("generate", tiny, *words, "--max-new-tokens", 12, "--json")
+        assert done.json["token_ids"] == stock_greedy(tiny, [*"é\nb".encode()])
+    assert "Missing option '--prompt'" in cli("generate", tiny).refusal
+
+
+def test_reasoning_is_shown_apart_from_the_answer(talker, tmp_path, monkeypatch):
+    source = shutil.copytree(talker, tmp_path / "model")
+    (source / "chat_template.jinja").write_text(source_of("gptoss"))
+    thought = "<|channel|>analysis<|message|>User greets.<|end|>"
+    script_replies(monkeypatch, thought + "<|start|>assistant<|channel|>final<|message|>Hello!")
+    done = cli("generate", source, "--prompt", "Hi", "--json")
+    assert done.out.startswith("Hello!\n") and "User greets." in done.err
+    assert (done.json["text"], done.json["reasoning"]) == ("Hello!", "User greets.")

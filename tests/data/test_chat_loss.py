@@ -108,9 +108,9 @@ def test_tool_calls_carry_loss_and_results_do_not(load, show, make_tokenizer):
     assert '\n«add{"x": 1}<|close|>»\n<|open|>tool' in show(load([tool_chat()], make_tokenizer(template=THINKING)))[0]
 
 
-def test_a_template_that_drops_tool_calls_is_refused(load):
-    with pytest.raises(PagemoeError, match=r"data.jsonl:1: .*ignores 'tool_calls'"):
-        load([tool_chat()])
+def test_calls_are_written_out_for_a_template_that_ignores_them(load, show):
+    (row,) = show(load([tool_chat()]))
+    assert '«<tool_call>\n{"name": "add", "arguments": {"x": 1}}\n</tool_call><|close|>»\n<|open|>tool\n2' in row
 
 
 @pytest.mark.parametrize(

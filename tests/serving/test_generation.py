@@ -18,7 +18,7 @@ from support import save_stock
 
 def generated(model, prompt, count, **options):
     params = SamplingParams(max_new_tokens=count, **options)
-    return generate_text(model, byte_tokenizer(), prompt, params, lambda _: None, raw=True).tokens[len(prompt) :]
+    return generate_text(model, byte_tokenizer(), prompt, params, lambda _: None).tokens[len(prompt) :]
 
 
 @pytest.mark.families

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from pagemoe.chat.replies import Reasoning, ReplyParser
+from pagemoe.chat.prompts import Prompts
+from pagemoe.chat.replies import Reasoning
 from pagemoe.chat.tool_calls import ToolCall
 from pagemoe.checkpoint.byte_tokenizer import END_ID, byte_tokenizer
 from pagemoe.options import SamplingParams
@@ -13,6 +14,10 @@ from support import load_stock
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]
 OSLO, NOW = ToolCall("weather", '{"city": "Oslø"}'), ToolCall("now", "{}")
 CALLS = '[{"name": "weather", "arguments": {"city": "Oslø"}}, {"name": "now", "arguments": {}}]'
+
+
+def parser(prompt):
+    return Prompts(byte_tokenizer()).parser(prompt, TOOLS)
 
 
 @pytest.fixture
@@ -37,14 +42,14 @@ def scripted(model):
 
 def test_markers_that_are_special_tokens_reach_the_parser_and_others_are_hidden(scripted):
     text = f"ø<|other|><|tool_call|>{CALLS}"
-    assert scripted(text, parser=ReplyParser("", TOOLS)) == ("ø", [OSLO, NOW], "tool_calls")
-    assert scripted(text, parser=ReplyParser("", TOOLS), single_call=True) == ("ø", [OSLO], "tool_calls")
-    assert scripted(text, parser=ReplyParser("", TOOLS), limit=6) == ("ø<|tool_call|>[{", [], "length")
+    assert scripted(text, parser=parser("")) == ("ø", [OSLO, NOW], "tool_calls")
+    assert scripted(text, parser=parser(""), single_call=True) == ("ø", [OSLO], "tool_calls")
+    assert scripted(text, parser=parser(""), limit=6) == ("ø<|tool_call|>[{", [], "length")
     text = (
         "<|channel|>analysis<|message|>H<|end|><|start|>assistant"
         '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city":"Oslø"}'
     )
-    assert scripted(text, parser=ReplyParser("<|start|>assistant", TOOLS)) == ("", [Reasoning("H"), OSLO], "tool_calls")
+    assert scripted(text, parser=parser("<|start|>assistant")) == ("", [Reasoning("H"), OSLO], "tool_calls")
 
 
 def test_a_stop_string_ends_the_reply_and_is_never_shown(scripted):
@@ -52,6 +57,11 @@ def test_a_stop_string_ends_the_reply_and_is_never_shown(scripted):
     assert scripted("aab", stop=("ab!",)) == ("aab", [], "stop")
     assert scripted("aab!", stop=("ab!",), limit=3) == ("aab", [], "length")
     assert scripted("aab!", stop=("ab!",), limit=4) == ("a", [], "stop")
+
+
+def test_a_stop_string_may_hold_a_special_token_that_is_otherwise_hidden(scripted):
+    assert scripted("Green.<|other|>And more.", stop=("<|other|>",)) == ("Green.", [], "stop")
+    assert scripted("a<|other|>b<|other|>!c", stop=("<|other|>!",)) == ("ab", [], "stop")
 
 
 @pytest.mark.parametrize("stops", ["b!", ["zz", "b!"]])

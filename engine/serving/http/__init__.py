@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server."""
+"""The server, which speaks OpenAI's and Anthropic's APIs."""

@@ -1,6 +1,7 @@
 """Who may use the server. Light to import, so that a bad address is refused before the model loads."""
 
 import hmac
+import re
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,10 +17,20 @@ _REMEDY = "set PAGEMOE_API_KEY, or pass --allow-unauthenticated"
 class Access:
     key: str | None
     open_to_all: bool
+    origins: tuple[str, ...] = ()  # of web pages that may call the server, or `*`
+    hosts: tuple[str, ...] = ()  # names by which a server with no key may be called, besides loopback's
 
     def __post_init__(self) -> None:
         if self.key is not None and not (self.key and all("!" <= character <= "~" for character in self.key)):
             raise PagemoeError("the API key must be visible ASCII characters, and at least one")
+        for origin in self.origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\sA-Z*]+", origin):
+                raise PagemoeError(
+                    f"--allow-origin {origin} must be like https://example.com, in lower case with no path"
+                )
+        for host in self.hosts:
+            if not host or _host_of(f"//{host}") != host.lower().strip("[]") or "*" in host:
+                raise PagemoeError(f"--allow-host {host} must be a name or an address, with no port")
 
     @property
     def local_only(self) -> bool:
@@ -42,18 +53,21 @@ class Access:
         """The status, message and code with which to refuse a request, if any."""
         if self.key is not None:
             scheme, _, given = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), self.key.encode()):
+            keys = given.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+            if not any(hmac.compare_digest(key.encode(), self.key.encode()) for key in keys):
                 return 401, "the API key is wrong or missing; send `Authorization: Bearer KEY`", "invalid_api_key"
         elif self.local_only:
             # Any web page can make a browser call loopback, but the browser then names that page's host.
-            places = "//" + headers.get("host", "localhost"), headers.get("origin", "//localhost")
-            if not all(map(_names_loopback, places)):
-                return 403, f"this server answers only requests to and from localhost; {_REMEDY}", "not_local"
+            host, origin = _host_of("//" + headers.get("host", "localhost")), headers.get("origin", "//localhost")
+            known_host = is_loopback(host) or host in (name.lower().strip("[]") for name in self.hosts)
+            if not known_host or not (is_loopback(_host_of(origin)) or {origin, "*"}.intersection(self.origins)):
+                remedy = f"pass --allow-{'origin' if known_host else 'host'}, or set PAGEMOE_API_KEY"
+                return 403, f"this server answers only requests to and from localhost; {remedy}", "not_local"
         return None
 
 
-def _names_loopback(url: str) -> bool:
+def _host_of(url: str) -> str:
     try:
-        return is_loopback(urlsplit(url).hostname or "")
+        return urlsplit(url).hostname or ""
     except ValueError:
-        return False
+        return ""

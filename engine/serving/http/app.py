@@ -4,24 +4,32 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from pagemoe.chat.json_values import Json
 from pagemoe.chat.prompts import TooLong
 from pagemoe.checkpoint.identity import check_unchanged
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.serving.http.access import Access
-from pagemoe.serving.http.exchange import Exchange
+from pagemoe.serving.http.answers import Answer
+from pagemoe.serving.http.completions import ChatAnswer, CompletionAnswer
+from pagemoe.serving.http.exchange import Exchange, render
+from pagemoe.serving.http.messages import MessagesAnswer, MessagesRequest
 from pagemoe.serving.http.metrics import Metrics
-from pagemoe.serving.http.protocol import ChatRequest, CompletionRequest, Refusal, parse
+from pagemoe.serving.http.protocol import ChatRequest, CompletionRequest, Parsed, Refusal, parse
+from pagemoe.serving.http.responses import ResponsesAnswer, ResponsesRequest
 from pagemoe.serving.scheduler import Busy
 from pagemoe.serving.service import Service
 from pagemoe.units import MIB
@@ -29,6 +37,8 @@ from pagemoe.units import MIB
 BODY_BYTES, BODY_SECONDS = 4 * MIB, 60
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_Open = Callable[[ChatRequest | CompletionRequest], Exchange]
+_Result = TypeVar("_Result")
 _log = logging.getLogger("pagemoe.serve")
 
 
@@ -48,7 +58,14 @@ class Routes:
         guarded.get("/v1/models/{name:path}")(self.model)
         guarded.post("/v1/chat/completions")(self.chat)
         guarded.post("/v1/completions")(self.completions)
+        guarded.post("/v1/responses")(self.responses)
+        guarded.post("/v1/messages")(self.messages)
+        guarded.post("/v1/messages/count_tokens")(self.count_tokens)
         app.include_router(guarded)
+        if origins := self._access.origins:
+            app.add_middleware(
+                CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+            )
         return app
 
     async def health(self) -> Response:
@@ -69,33 +86,50 @@ class Routes:
         return JSONResponse(self._card)
 
     async def chat(self, request: Request) -> Response:
-        return await self._start(ChatRequest, request)
+        return await self._start(request, ChatRequest, lambda body, begin: ChatAnswer(begin(body), self._name))
 
     async def completions(self, request: Request) -> Response:
-        return await self._start(CompletionRequest, request)
+        return await self._start(
+            request, CompletionRequest, lambda body, begin: CompletionAnswer(begin(body), self._name)
+        )
 
-    async def _start(self, kind: type[ChatRequest | CompletionRequest], request: Request) -> Response:
-        scheduler, loop = self._service.scheduler, asyncio.get_running_loop()
+    async def responses(self, request: Request) -> Response:
+        return await self._start(
+            request, ResponsesRequest, lambda body, begin: ResponsesAnswer(begin(body.as_chat()), self._name, body)
+        )
 
-        def prepare(body: bytes) -> Exchange:
-            parsed: Any = parse(kind, body)
-            self._check_name(parsed.model or self._name)
-            return Exchange(self._service, self._name, parsed, loop)
+    async def messages(self, request: Request) -> Response:
+        return await self._start(
+            request, MessagesRequest, lambda body, begin: MessagesAnswer(begin(body.as_chat()), self._name)
+        )
 
-        try:
+    async def count_tokens(self, request: Request) -> Response:
+        def count(body: MessagesRequest) -> int:
+            return len(self._service.prompts.encode(render(self._service, body.as_chat())[0], rendered=True))
+
+        with _refusing():
+            return JSONResponse({"input_tokens": await self._prepare(request, MessagesRequest, count)})
+
+    async def _start(
+        self, request: Request, kind: type[Parsed], answer_to: Callable[[Parsed, _Open], Answer]
+    ) -> Response:
+        scheduler, open_exchange = (
+            self._service.scheduler,
+            partial(Exchange, self._service, loop=asyncio.get_running_loop()),
+        )
+        with _refusing():
             scheduler.check_room(1)
-            exchange = await loop.run_in_executor(self._preparer, prepare, await _read_body(request))
-            scheduler.submit(exchange.sequences)
-        except Refusal:
-            raise
-        except Busy as error:
-            raise Refusal(429, str(error), code="queue_full") from None
-        except PagemoeError as error:
-            code = "context_length_exceeded" if isinstance(error, TooLong) else None
-            raise Refusal(400, str(error), code=code) from None
-        except Exception as error:
-            raise _failure(error) from None
-        return _Answer(exchange, self._metrics)
+            answer = await self._prepare(request, kind, lambda body: answer_to(body, open_exchange))
+            scheduler.submit(answer.exchange.sequences)
+        return _Delivery(answer, self._metrics)
+
+    async def _prepare(self, request: Request, kind: type[Parsed], work: Callable[[Parsed], _Result]) -> _Result:
+        def prepare(body: bytes) -> _Result:
+            parsed = parse(kind, body)
+            self._check_name(parsed.model or self._name)
+            return work(parsed)
+
+        return await asyncio.get_running_loop().run_in_executor(self._preparer, prepare, await _read_body(request))
 
     async def _check_access(self, request: Request) -> None:
         if objection := self._access.objection(request.headers):
@@ -107,28 +141,29 @@ class Routes:
             message = f"there is no model {name[:100]!r}; this server has {self._name!r}"
             raise Refusal(404, message, code="model_not_found", param="model")
 
-    async def _refuse(self, _: Request, error: Any) -> Response:
+    async def _refuse(self, request: Request, error: Any) -> Response:
+        shape = MessagesAnswer.error if request.url.path.startswith("/v1/messages") else Answer.error
         if isinstance(error, HTTPException):  # an unknown path or method
-            return JSONResponse(Refusal(error.status_code, error.detail).body, error.status_code, error.headers)
+            return JSONResponse(shape(Refusal(error.status_code, error.detail)), error.status_code, error.headers)
         self._metrics.requests.labels(error.status).inc()
-        return JSONResponse(error.body, error.status, _HEADERS.get(error.status))
+        return JSONResponse(shape(error), error.status, _HEADERS.get(error.status))
 
 
-class _Answer(Response):
-    """Sends an exchange's answer. Its sequences, even queued ones, are cancelled as soon as the client goes."""
+class _Delivery(Response):
+    """Sends an answer. Its sequences, even queued ones, are cancelled as soon as the client goes."""
 
-    def __init__(self, exchange: Exchange, metrics: Metrics) -> None:
+    def __init__(self, answer: Answer, metrics: Metrics) -> None:
         super().__init__()
-        self._exchange, self._metrics, self._status = exchange, metrics, 200
+        self._answer, self._exchange, self._metrics, self._status = answer, answer.exchange, metrics, 200
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch(receive))
         try:
             if self._exchange.request.stream:
-                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                async for data in self._events():
-                    await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": True})
-                await send({"type": "http.response.body"})
+                await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+                async for frame in self._frames():
+                    await send({"type": "http.response.body", "body": frame.encode(), "more_body": True})
+                await send({"type": "http.response.body", "body": self._answer.closing().encode()})
             else:
                 await Response(await self._whole(), self._status, media_type="application/json")(scope, receive, send)
         except OSError:  # how some releases of uvicorn tell of a client that has gone
@@ -141,29 +176,55 @@ class _Answer(Response):
                 if sequence.generated:
                     self._metrics.first_token.observe(sequence.first_token_seconds)
 
+    async def _events(self) -> AsyncIterator[Json | None]:
+        """The answer's events, and None after each long silence."""
+        for event in self._answer.begin():
+            yield event
+        async for found in self._exchange.events():
+            for added in [None] if found is None else self._answer.add(*found):
+                yield added
+        for event in self._answer.end():
+            yield event
+
     async def _whole(self) -> str:
         try:
-            return json.dumps(await self._exchange.whole())
+            async for _ in self._events():
+                pass
+            return json.dumps(self._answer.whole())
         except Exception as error:
-            return self._failed(error)
+            return json.dumps(self._answer.error(self._failed(error)))
 
-    async def _events(self) -> AsyncIterator[str]:
+    async def _frames(self) -> AsyncIterator[str]:
         try:
-            async for chunk in self._exchange.chunks():
-                yield json.dumps(chunk)
+            async for event in self._events():
+                yield self._answer.keep_alive() if event is None else self._answer.frame(event)
         except Exception as error:  # the status has been sent, so the error goes in the stream
-            yield self._failed(error)
-        yield "[DONE]"
+            yield self._answer.failure(self._failed(error))
 
-    def _failed(self, error: Exception) -> str:
+    def _failed(self, error: Exception) -> Refusal:
         refusal = error if isinstance(error, Refusal) else _failure(error)
         self._status = refusal.status
-        return json.dumps(refusal.body)
+        return refusal
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         self._exchange.cancel()
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    """Whatever goes wrong before an answer begins, as a `Refusal`."""
+    try:
+        yield
+    except Refusal:
+        raise
+    except Busy as error:
+        raise Refusal(429, str(error), code="queue_full") from None
+    except PagemoeError as error:
+        raise Refusal(400, str(error), code="context_length_exceeded" if isinstance(error, TooLong) else None) from None
+    except Exception as error:
+        raise _failure(error) from None
 
 
 async def _read_body(request: Request) -> bytes:

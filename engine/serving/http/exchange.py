@@ -1,36 +1,42 @@
-"""One request: the sequences that it needs, and its answer in OpenAI's shapes, whole or as chunks."""
+"""One request's sequences, and their events. Every API is a translation onto this."""
 
 import asyncio
 import contextlib
-import time
-import uuid
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from pagemoe.chat.replies import Reasoning, ReplyParser
-from pagemoe.chat.tool_calls import ToolCall
+from pagemoe.chat.grammar import Demands
+from pagemoe.chat.json_values import Json
+from pagemoe.chat.messages import Tool
+from pagemoe.chat.normaliser import BadMessage, Normaliser
 from pagemoe.options import SamplingParams
+from pagemoe.serving.constraints import Constraint, UnusableSchema
 from pagemoe.serving.http.protocol import MOST_CHOICES, ChatRequest, CompletionRequest, Refusal
 from pagemoe.serving.sequence import End, Event, Sequence
 from pagemoe.serving.service import Service
 
-Json = dict[str, Any]
+KEEP_ALIVE_SECONDS = 10
 _PASSED_ON = {"temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt: int
+    cached: int
+    generated: int
+    reasoning: int
 
 
 class Exchange:
     """Making one tokenises, and so belongs off the event loop. The rest runs on `loop`."""
 
     def __init__(
-        self, service: Service, name: str, request: ChatRequest | CompletionRequest, loop: asyncio.AbstractEventLoop
+        self, service: Service, request: ChatRequest | CompletionRequest, loop: asyncio.AbstractEventLoop
     ) -> None:
-        self.request, self.sequences = request, list[Sequence]()
-        self._service, self._loop, self._events = service, loop, asyncio.Queue[tuple[int, Event]]()
-        self._chat = isinstance(request, ChatRequest)
-        identifier = ("chatcmpl-" if self._chat else "cmpl-") + uuid.uuid4().hex
-        self._head = {"id": identifier, "created": int(time.time()), "model": name}
-        self._echoes: list[str] = []
+        self.request, self.service, self.sequences = request, service, list[Sequence]()
+        self._loop, self._events = loop, asyncio.Queue[tuple[int, Event]]()
         most = min(MOST_CHOICES, service.scheduler.limits.batch + service.scheduler.limits.queue)
         if request.n * (1 if isinstance(request, ChatRequest) else len(request.prompt)) > most:
             raise Refusal(400, f"a request may ask for at most {most} choices", param="n")
@@ -39,113 +45,112 @@ class Exchange:
         else:
             self._add_completions(request)
 
+    @property
+    def usage(self) -> Usage:
+        firsts = self.sequences[:: self.request.n]
+        return Usage(
+            prompt=sum(sequence.prompt_length for sequence in firsts),
+            cached=sum(sequence.reused for sequence in firsts),
+            generated=sum(sequence.generated for sequence in self.sequences),
+            reasoning=sum(sequence.reasoning_tokens for sequence in self.sequences),
+        )
+
     def cancel(self) -> None:
         for sequence in self.sequences:
             sequence.cancel()
 
-    async def whole(self) -> Json:
-        deltas: list[list[Json]] = [[] for _ in self.sequences]
-        reasons = {}
-        async for index, delta, reason in self._deltas():
-            deltas[index].append(delta)
-            reasons[index] = reason
-        choices = [self._choice(i, "message", _merged(parts), reasons[i]) for i, parts in enumerate(deltas)]
-        return self._object("chat.completion", choices) | {"usage": self._usage()}
-
-    async def chunks(self) -> AsyncIterator[Json]:
-        counted = self.request.stream_options.include_usage
-        async for index, delta, reason in self._deltas():
-            chunk = self._object("chat.completion.chunk", [self._choice(index, "delta", delta, reason)])
-            yield chunk | {"usage": None} if counted else chunk
-        if counted:
-            yield self._object("chat.completion.chunk", []) | {"usage": self._usage()}
+    async def events(self) -> AsyncIterator[tuple[int, Event] | None]:
+        """Each event with its choice's index, until all have ended; and None after each long silence."""
+        left = len(self.sequences)
+        while left:
+            try:
+                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                    index, event = await self._events.get()
+            except TimeoutError:
+                yield None
+                continue
+            if isinstance(event, End):
+                if isinstance(event.error, UnusableSchema):
+                    raise Refusal(400, str(event.error))
+                if event.error is not None:
+                    raise event.error
+                if event.reason == "cancelled":
+                    raise Refusal(499, "the client has gone")
+                left -= 1
+            yield index, event
 
     def _add_chat(self, request: ChatRequest) -> None:
-        prompts, tools = self._service.prompts, request.tools if request.tool_choice == "auto" else []
-        variables = request.chat_template_kwargs
-        if request.reasoning_effort is not None:
-            if not prompts.template_reads("reasoning_effort", tools):
-                message = "this model's chat template has no reasoning_effort"
-                raise Refusal(400, message, code="unsupported_parameter", param="reasoning_effort")
-            variables = variables | {"reasoning_effort": request.reasoning_effort}
-        text = prompts.render([message.model_dump(exclude_none=True) for message in request.messages], tools, variables)
-        prompt, limit = prompts.encode(text, rendered=True), request.max_completion_tokens or request.max_tokens
+        service, (text, tools) = self.service, render(self.service, request)
+        prompt = service.prompts.encode(text, rendered=True)
+        limit = service.prompts.reply_limit(prompt, request.max_completion_tokens or request.max_tokens)
+        constraint = self._constraint(request, text, tools)
+        if request.logprobs:
+            service.tokens.prepare()
         for _ in range(request.n):
-            self._add(prompt, limit, parser=ReplyParser(text, tools), single_call=not request.parallel_tool_calls)
+            self._add(
+                prompt,
+                limit,
+                parser=service.prompts.parser(text, tools, constrained=constraint is not None),
+                constraint=constraint and constraint.copy(),
+                end_tokens=service.prompts.end_tokens,
+                single_call=not request.parallel_tool_calls,
+                top_logprobs=request.top_logprobs if request.logprobs else None,
+            )
+
+    def _constraint(self, request: ChatRequest, text: str, tools: list[Tool]) -> Constraint | None:
+        name, schema = request.forced_name, request.response_format.wanted
+        must_call = name is not None or request.tool_choice == "required"
+        allowed = [tool for tool in tools if name in (None, tool["function"]["name"])]
+        if must_call and not allowed:
+            missing = "tools" if name is None else f"a tool named {name[:60]!r}"
+            raise Refusal(400, f"tool_choice needs {missing}", param="tool_choice")
+        if not must_call and schema is None and not any(tool["function"].get("strict") for tool in tools):
+            return None
+        many = request.parallel_tool_calls and name is None
+        demands, prompts = (
+            Demands(schema=schema, tools=allowed, must_call=must_call, many_calls=many),
+            self.service.prompts,
+        )
+        return self.service.tokens.constrain(demands, prompts.format(text, tools), text, prompts.source(tools))
 
     def _add_completions(self, request: CompletionRequest) -> None:
+        prompts, scored = self.service.prompts, request.logprobs is not None
+        if scored:
+            self.service.tokens.prepare()
         for given in request.prompt:
-            prompt = self._service.prompts.encode(given, rendered=False) if isinstance(given, str) else given
+            prompt = prompts.encode(given, rendered=False) if isinstance(given, str) else given
+            options = {"top_logprobs": request.logprobs, "scores_prompt": scored and request.echo}
             for _ in range(request.n):
-                self._add(prompt, request.max_tokens, continues_text=True)
-                if request.echo:
-                    self._echoes.append(given if isinstance(given, str) else self._service.tokenizer.decode(given))
+                self._add(prompt, prompts.reply_limit(prompt, request.max_tokens), continues_text=True, **options)
 
-    def _add(self, prompt: list[int], limit: int | None, **options: Any) -> None:
-        request, defaults = self.request, self._service.model.generation_config
+    def _add(self, prompt: list[int], limit: int, **options: Any) -> None:
+        request, defaults = self.request, self.service.model.generation_config
         # OpenAI's defaults, which sample from every token, unless the model has advice of its own.
         values: Json = {"temperature": None if defaults.do_sample else 1.0}
         params = SamplingParams(
             **values | request.model_dump(include=_PASSED_ON, exclude_none=True),
-            max_new_tokens=self._service.prompts.reply_limit(prompt, limit),
+            max_new_tokens=limit,
             top_k=(defaults.top_k or 0) if request.top_k is None else max(0, request.top_k),
             seed=None if request.seed is None else request.seed + len(self.sequences) % request.n,
             logit_bias={int(token): bias for token, bias in request.logit_bias.items()},
             stop=tuple(filter(None, request.stop)),
         )
         emit = partial(self._emit, len(self.sequences))
-        self.sequences.append(self._service.new_sequence(prompt, params, emit, **options))
+        self.sequences.append(self.service.new_sequence(prompt, params, emit, **options))
 
     def _emit(self, index: int, event: Event) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed, at shutdown
             self._loop.call_soon_threadsafe(self._events.put_nowait, (index, event))
 
-    async def _deltas(self) -> AsyncIterator[tuple[int, Json, str | None]]:
-        """Each choice's index, what it adds to its message, and its finish reason once it has one."""
-        calls, left = [0] * len(self.sequences), len(self.sequences)
-        for index in range(left if self._chat else 0):
-            yield index, {"role": "assistant", "content": ""}, None
-        for index, text in enumerate(self._echoes):
-            yield index, {"content": text}, None
-        while left:
-            index, event = await self._events.get()
-            if isinstance(event, End):
-                if event.error is not None:
-                    raise event.error
-                if event.reason == "cancelled":
-                    raise Refusal(499, "the client has gone")
-                left -= 1
-                yield index, {}, event.reason
-            elif isinstance(event, ToolCall):
-                call = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": vars(event)}
-                yield index, {"tool_calls": [call | {"index": calls[index]}]}, None
-                calls[index] += 1
-            elif isinstance(event, Reasoning):
-                yield index, {"reasoning_content": event.text}, None
-            else:
-                yield index, {"content": event}, None
 
-    def _object(self, chat_kind: str, choices: list[Json]) -> Json:
-        return self._head | {"object": chat_kind if self._chat else "text_completion", "choices": choices}
-
-    def _choice(self, index: int, chat_key: str, message: Json, reason: str | None) -> Json:
-        body = {chat_key: message} if self._chat else {"text": message.get("content", "")}
-        return {"index": index, **body, "logprobs": None, "finish_reason": reason}
-
-    def _usage(self) -> Json:
-        firsts = self.sequences[:: self.request.n]
-        prompt = sum(sequence.prompt_length for sequence in firsts)
-        completion = sum(sequence.generated for sequence in self.sequences)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(sequence.reused for sequence in firsts)},
-        }
-
-
-def _merged(deltas: list[Json]) -> Json:
-    content, reasoning = ("".join(delta.get(key, "") for delta in deltas) for key in ("content", "reasoning_content"))
-    calls = [{k: v for k, v in call.items() if k != "index"} for d in deltas for call in d.get("tool_calls", ())]
-    message: Json = {"role": "assistant", "content": content or (None if calls else ""), "refusal": None}
-    return message | {key: value for key, value in (("reasoning_content", reasoning), ("tool_calls", calls)) if value}
+def render(service: Service, request: ChatRequest) -> tuple[str, list[Tool]]:
+    """A chat's prompt, and the tools that it offers."""
+    prompts, tools = service.prompts, Normaliser(request.tools or request.functions).tools
+    tools = [] if (request.tool_choice, request.function_call) in (("none", None), ("auto", "none")) else tools
+    variables = prompts.thinking(request.reasoning_effort, tools) | request.chat_template_kwargs
+    try:
+        text = prompts.render(request.messages, tools, variables, continues=request.continue_final_message)
+    except BadMessage as error:
+        param = f"messages[{error.index}]"
+        raise Refusal(400, f"{param}: {error}", code="value_error", param=param) from None
+    return text, tools

@@ -1,20 +1,23 @@
 """A server with no key, in this process, where its model's replies and failures can be scripted."""
 
+import json
 import os
 import shutil
 import socket
 import threading
 from unittest import mock
 
+import anthropic
 import httpx
 import openai
+import pydantic
 import pytest
 from serving_support import script_replies, user
 from tokenizers import decoders
 from training_support import cli
 
 from pagemoe.pager.errors import PagemoeError
-from pagemoe.serving.http import app
+from pagemoe.serving.http import app, exchange
 from pagemoe.serving.http.access import Access
 from pagemoe.serving.http.server import Server
 from pagemoe.serving.sampler import Sampler
@@ -31,8 +34,8 @@ def service(talker, open_service):
 
 
 @pytest.fixture
-def client(service):
-    access = Access(key=None, open_to_all=False)
+def client(service, request):
+    access = Access(key=None, open_to_all=False, **getattr(request, "param", {}))
     server = Server(service, "tiny", access)
     with access.listen("localhost", 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
@@ -64,6 +67,83 @@ def test_tool_calls_and_reasoning_reach_the_client_whole_and_streamed(client, mo
     results = [{"role": "tool", "tool_call_id": call.id, "content": "wet"} for call in whole.message.tool_calls]
     request["messages"] += [whole.message, *results]
     assert len(client.chat.completions.create(**request, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
+
+
+def post(client, path, **body):
+    """The answer; or for a stream, its events."""
+    answer = httpx.post(f"{client.base_url}{path}", json=body, trust_env=False, timeout=120)
+    assert answer.status_code == 200, answer.text
+    lines = answer.text.splitlines()
+    return (
+        [json.loads(line[6:]) for line in lines if line.startswith("data: ")] if body.get("stream") else answer.json()
+    )
+
+
+def test_responses_have_the_official_types_and_can_be_sent_back(client, monkeypatch):
+    script_replies(monkeypatch, "<think>Look it up.</think>Wait." + CALLS.replace("now", "clock__now"))
+    tools = [{"type": "function", "name": name, "parameters": {}, "strict": False} for name in ("weather", "now")]
+    tools[1] = {"type": "namespace", "name": "clock", "description": "", "tools": [tools[1]]}
+    whole = openai.types.responses.Response.model_validate(post(client, "responses", input="Rain?", tools=tools))
+    adapter = pydantic.TypeAdapter(openai.types.responses.ResponseStreamEvent)
+    events = [adapter.validate_python(e) for e in post(client, "responses", input="Rain?", tools=tools, stream=True)]
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == "Wait."
+    for reply in (whole, events[-1].response):
+        thought, said, first, second = reply.output
+        assert (reply.status, thought.content[0].text, said.content[0].text) == ("completed", "Look it up.", "Wait.")
+        assert (first.arguments, second.namespace, second.name) == ('{"city": "Oslo"}', "clock", "now")
+    results = [{"type": "function_call_output", "call_id": call.call_id, "output": "wet"} for call in whole.output[2:]]
+    assert client.responses.create(model="tiny", input=[*user("Rain?"), *whole.output, *results], tools=tools).output
+
+
+def test_messages_have_the_official_types_and_can_be_sent_back(client, monkeypatch):
+    script_replies(monkeypatch, "<think>Look it up.</think>Wait." + CALLS)
+    request = {"messages": user("Rain?"), "max_tokens": 999, "tools": [{"name": "weather", "input_schema": {}}]}
+    whole = post(client, "messages", **request)
+    thought, said, first, _ = anthropic.types.Message.model_validate(whole).content
+    assert (thought.thinking, said.text, first.input) == ("Look it up.", "Wait.", {"city": "Oslo"})
+    adapter = pydantic.TypeAdapter(anthropic.types.RawMessageStreamEvent)
+    kinds = [adapter.validate_python(event).type for event in post(client, "messages", **request, stream=True)]
+    blocks = ["content_block_start", "content_block_stop"] * 4
+    assert [k for k in kinds if k != "content_block_delta"] == [
+        "message_start",
+        *blocks,
+        "message_delta",
+        "message_stop",
+    ]
+    request["messages"] += [{"role": "assistant", "content": whole["content"]}, *user("Go on")]
+    stopped = post(client, "messages", **request, stop_sequences=["ait"])
+    assert (stopped["stop_reason"], stopped["stop_sequence"]) == ("stop_sequence", "ait")
+
+
+@pytest.mark.parametrize(
+    ("path", "sign"), [("chat/completions", ": keep-alive"), ("messages", '"ping"'), ("responses", "in_progress\ndata")]
+)
+def test_a_stream_is_kept_alive_until_its_first_token(client, monkeypatch, path, sign):
+    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.01)
+    heard = threading.Event()
+    monkeypatch.setattr(Sampler, "choose", lambda *_: heard.wait(120) and 256)
+    body, text = {"input" if path == "responses" else "messages": user("Hi"), "stream": True}, ""
+    with httpx.stream("POST", f"{client.base_url}{path}", json=body, trust_env=False, timeout=100) as answer:
+        for part in answer.iter_text():
+            if (text := text + part).count(sign) >= 3:
+                heard.set()
+    assert heard.is_set()
+
+
+@pytest.mark.parametrize("client", [{"origins": ("https://page.invalid",), "hosts": ("box",)}], indirect=True)
+def test_listed_origins_and_hosts_are_answered(client):
+    def ask(method="GET", **headers):
+        return httpx.request(method, f"{client.base_url}models", headers=headers, trust_env=False)
+
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    for answer in (ask(Origin="https://page.invalid"), ask("OPTIONS", Origin="https://page.invalid", **asking)):
+        assert (answer.status_code, answer.headers["access-control-allow-origin"]) == (200, "https://page.invalid")
+    assert [ask(Host=name).status_code for name in ("box:8000", "other")] == [200, 403]
+    other = ask(Origin="https://other.invalid")
+    assert other.status_code == 403 and "access-control-allow-origin" not in other.headers
+    for flag, value in (("--allow-origin", "https://page.invalid/"), ("--allow-host", "box:8000")):
+        assert flag in cli("serve", "absent", flag, value).refusal
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

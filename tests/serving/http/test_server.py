@@ -9,12 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from types import SimpleNamespace
+from typing import Literal
 
+import anthropic
 import httpx
 import openai
+import pydantic
 import pytest
+import torch
 from prometheus_client.parser import text_string_to_metric_families
-from serving_support import COMMAND, environment, stock_text, user
+from serving_support import COMMAND, environment, stock, stock_text, user
 
 from pagemoe.serving.http.app import BODY_BYTES
 
@@ -40,7 +44,10 @@ def server(talker, tmp_path_factory):
         http = stack.enter_context(httpx.Client(base_url=root, headers=headers, timeout=120, trust_env=False))
         direct = openai.DefaultHttpxClient(trust_env=False)
         client = stack.enter_context(openai.OpenAI(base_url=str(url), api_key=KEY, max_retries=0, http_client=direct))
-        yield SimpleNamespace(process=process, http=http, client=client, port=url.port, folder=folder)
+        direct = anthropic.DefaultHttpxClient(trust_env=False)
+        claude = anthropic.Anthropic(base_url=str(root), api_key=KEY, max_retries=0, http_client=direct)
+        stack.enter_context(claude)
+        yield SimpleNamespace(process=process, http=http, client=client, claude=claude, port=url.port, folder=folder)
 
 
 def metric(server, name, **labels):
@@ -166,12 +173,133 @@ def test_models_health_and_metrics(server, talker):
     assert (metric(server, "pager_slots"), metric(server, "pager_experts")) == (4, 16)
 
 
+class Lamp(pydantic.BaseModel):
+    room: Literal["attic", "hall"]
+    on: bool
+
+
+LAMP = {"name": "lamp", "description": "Sets a lamp.", "parameters": Lamp.model_json_schema()}
+
+
+def after_the_result(server, talker, arguments):
+    """The reply that a chat with this call and its result gets, written out as the template should be given it."""
+    tool = {"type": "function", "function": LAMP}
+    written = f'<tool_call>\n{{"name": "lamp", "arguments": {json.dumps(arguments)}}}\n</tool_call>'
+    messages = [{"role": "system", "content": f"You may call these tools:\n{json.dumps(tool)}"}, *user("Light")]
+    messages += [{"role": "assistant", "content": written}, {"role": "tool", "content": "done"}]
+    return stock_text(talker, messages, 12, {"tools": [tool]})
+
+
+def test_openais_chat_client_runs_a_tool_loop_and_parses(server, talker):
+    tools = [{"type": "function", "function": LAMP}]
+    (choice,) = chat(server, user("Light"), 200, tools=tools, tool_choice="required", parallel_tool_calls=False).choices
+    (call,) = choice.message.tool_calls
+    arguments = Lamp.model_validate_json(call.function.arguments).model_dump()
+    messages = [*user("Light"), choice.message, {"role": "tool", "tool_call_id": call.id, "content": "done"}]
+    assert choice.finish_reason == "tool_calls"
+    assert text_of(server, messages, tools=tools) == after_the_result(server, talker, arguments)
+    reply = server.client.chat.completions.parse(model=NAME, messages=user("Light"), response_format=Lamp, n=3)
+    assert [type(choice.message.parsed) for choice in reply.choices] == [Lamp] * 3
+    older = chat(server, user("Light"), 200, functions=[LAMP], function_call={"name": "lamp"}).choices[0]
+    assert (older.finish_reason, json.loads(older.message.function_call.arguments)) == ("function_call", arguments)
+
+
+def test_openais_responses_client_runs_a_tool_loop_and_parses(server, talker):
+    request = {"model": NAME, "tools": [{"type": "function", **LAMP}], "temperature": 0}
+    with server.client.responses.stream(
+        **request, input="Light", tool_choice={"type": "function", "name": "lamp"}
+    ) as s:
+        (call,) = s.get_final_response().output
+    items = [*user("Light"), call, {"type": "function_call_output", "call_id": call.call_id, "output": "done"}]
+    reply = server.client.responses.create(**request, input=items, max_output_tokens=12)
+    assert reply.output_text == after_the_result(server, talker, json.loads(call.arguments))
+    assert (reply.status, reply.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    assert isinstance(server.client.responses.parse(model=NAME, input="Light", text_format=Lamp).output_parsed, Lamp)
+
+
+def test_anthropics_client_runs_a_tool_loop(server, talker):
+    tool = {"name": "lamp", "description": "Sets a lamp.", "input_schema": LAMP["parameters"]}
+    request, greedy = {"model": NAME, "tools": [tool]}, {"extra_body": {"temperature": 0}}
+    forced = {"tool_choice": {"type": "tool", "name": "lamp"}, "max_tokens": 200}
+    with server.claude.messages.stream(**request, **greedy, **forced, messages=user("Light")) as stream:
+        first = stream.get_final_message()
+    (call,) = first.content
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": "done"}
+    request["messages"] = [*user("Light"), {"role": "assistant", "content": first.content}, *user([result])]
+    reply = server.claude.messages.create(**request, **greedy, max_tokens=12)
+    assert reply.content[0].text == after_the_result(server, talker, Lamp(**call.input).model_dump())
+    assert (first.stop_reason, reply.stop_reason) == ("tool_use", "max_tokens")
+    counted = server.claude.messages.count_tokens(**request).input_tokens
+    assert counted == reply.usage.input_tokens + reply.usage.cache_read_input_tokens
+    with pytest.raises(anthropic.AuthenticationError) as refusal:
+        server.claude.with_options(api_key="wrong").messages.count_tokens(**request)
+    assert refusal.value.body["error"]["type"] == "authentication_error"
+
+
+def test_an_effort_and_a_limit_beyond_the_context_are_accepted(server, talker):
+    options = {"stop": stock_text(talker, user("Go"), 6)[3:], "reasoning_effort": "high"}
+    assert chat(server, user("Go"), 10 * CONTEXT, **options).choices[0].finish_reason == "stop"
+
+
+def stock_logprobs(talker, tokens):
+    with torch.no_grad():
+        return stock(talker)[0](torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+
+
+def test_logprobs_are_those_of_the_stock_model(server, talker):
+    scores = chat(server, user("Odds"), 5, logprobs=True, top_logprobs=3, temperature=2).choices[0].logprobs.content
+    tokens = [*b"<user>Odds", 256, *b"<assistant>", *(score.bytes[0] for score in scores)]
+    for score, row in zip(scores, stock_logprobs(talker, tokens)[-5:], strict=True):
+        assert score.logprob == pytest.approx(row[ord(score.token)].item(), abs=1e-4)
+        assert [top.logprob for top in score.top_logprobs] == pytest.approx(row.topk(3).values.tolist(), abs=1e-4)
+
+    prompts = ["é one", "a longer prompt, " * 70, "x"]  # in a shared pass, in a long one, and with nothing to score
+    reply = server.client.completions.create(model=NAME, prompt=prompts, echo=True, logprobs=1, max_tokens=0)
+    for prompt, choice in zip(prompts, reply.choices, strict=True):
+        tokens = list(prompt.encode())
+        expected = stock_logprobs(talker, tokens)[range(len(tokens) - 1), tokens[1:]].tolist()
+        assert choice.logprobs.token_logprobs[1:] == pytest.approx(expected, abs=1e-4)
+        assert (choice.text, choice.logprobs.token_logprobs[0]) == (prompt, None)
+    first = reply.choices[0].logprobs
+    assert (first.tokens[:3], first.text_offset[2:]) == (["bytes:\\xc3", "bytes:\\xa9", " "], [1, 2, 3, 4])
+    assert reply.usage.completion_tokens == 0
+
+
+def test_lm_eval_scores_choices_over_http_as_hflm_does(server, talker, monkeypatch):
+    import datasets
+    from lm_eval.evaluator import simple_evaluate
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.models.openai_completions import LocalCompletionsAPI
+    from lm_eval.tasks import TaskManager
+
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    rows = [{"question": f"What is {n} and {n}?", "options": [" two", " four", "s"], "answer": n % 3} for n in range(4)]
+    task = {"task": "choice", "output_type": "multiple_choice", "doc_to_choice": "options", "doc_to_target": "answer"}
+    task |= {"test_split": "test", "doc_to_text": "question"}
+    task["custom_dataset"] = lambda **_: {"test": datasets.Dataset.from_list(rows)}
+
+    def scores(model):
+        found = simple_evaluate(model=model, tasks=[dict(task)], task_manager=TaskManager(include_defaults=False))
+        answers = [answer for sample in found["samples"]["choice"] for answer in sample["filtered_resps"]]
+        return *zip(*answers, strict=True), found["results"]["choice"]["acc,none"]
+
+    url = f"http://127.0.0.1:{server.port}/v1/completions"
+    served, *rest = scores(LocalCompletionsAPI(base_url=url, model=NAME, tokenizer=str(talker), batch_size=4))
+    expected, *expected_rest = scores(HFLM(pretrained=stock(talker)[0], tokenizer=stock(talker)[1]))
+    assert served == pytest.approx(expected, rel=1e-4) and len(served) == 12 and rest == expected_rest
+
+
 def oversized_chunks():
     yield from (b" " * (BODY_BYTES // 4) for _ in range(5))
 
 
 def changed(**changes):
     return {"content": json.dumps(CHAT | changes)}
+
+
+def with_schema(schema):
+    return changed(response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}})
 
 
 CALL = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "now", "arguments": "{"}}]}
@@ -183,24 +311,27 @@ BAD = {
     "half a character": (changed(messages=user("\ud83d")), 400, "Invalid JSON"),
     "no messages": (changed(messages=[]), 400, "messages"),
     "no content": (changed(messages=[{"role": "user"}]), 400, "needs content"),
-    "wrong content type": (changed(messages=user(3)), 400, "messages[0].content"),
+    "wrong content type": (changed(messages=user(3)), 400, "messages[0]: a message's content"),
     "a number as text": (changed(max_tokens="4"), 400, "max_tokens"),
     "a flag as a number": (changed(stream=1), 400, "stream"),
     "NaN": (changed(temperature=float("nan")), 400, "temperature"),
     "out of range": (changed(top_p=1.5), 400, "top_p"),
     "an unknown token": (changed(logit_bias={"260": 1}), 400, "no token 260"),
-    "an image": (changed(messages=user([{"type": "image_url", "image_url": {}}])), 400, "only parts like"),
+    "an image": (changed(messages=user([{"type": "image_url", "image_url": {}}])), 400, "text parts, not 'image_url'"),
     "broken call arguments": (changed(messages=[CALL]), 400, "must be JSON"),
-    "logprobs": (changed(logprobs=True), 400, "logprobs is not supported"),
-    "JSON mode": (changed(response_format={"type": "json_object"}), 400, "response_format is not supported"),
-    "a forced call": (changed(tool_choice="required"), 400, "tool_choice"),
-    "a strict tool": (changed(tools=[{"type": "function", "function": {"name": "a", "strict": True}}]), 400, "strict"),
-    "an unused effort": (changed(reasoning_effort="high"), 400, "reasoning_effort"),
+    "too many logprobs": (changed(logprobs=True, top_logprobs=21), 400, "top_logprobs"),
+    "no schema": (changed(response_format={"type": "json_schema"}), 400, "needs a `schema`"),
+    "an unknown keyword": (with_schema({"type": "array", "uniqueItems": True}), 400, "uniqueItems"),
+    "an impossible schema": (with_schema({"type": "integer", "minimum": 2, "maximum": 1}), 400, "cannot be enforced"),
+    "a huge schema": (with_schema({"const": "a" * 300_000}), 400, "256 KiB"),
+    "a forced call with no tools": (changed(tool_choice="required"), 400, "tool_choice needs tools"),
+    "a hosted tool": (changed(tools=[{"type": "web_search"}]), 400, "'web_search' are not supported"),
+    "an unknown effort": (changed(reasoning_effort="lots"), 400, "reasoning_effort"),
+    "stored state": ({"url": "/v1/responses", "json": {"input": "a", "previous_response_id": "r"}}, 400, "previous_"),
     "an unknown option": (changed(beam_width=4), 400, "beam_width is not supported"),
     "another template": (changed(chat_template_kwargs={"chat_template": "{{ 1 }}"}), 400, "cannot set chat_template"),
     "a refusing template": (changed(messages=user("refuse")), 400, "no such talk"),
     "an overlong prompt": (changed(messages=user("a" * CONTEXT), stream=True), 400, "context_length_exceeded"),
-    "an overlong reply": (changed(max_tokens=CONTEXT), 400, "context_length_exceeded"),
     "an oversized body": (changed(user="a" * BODY_BYTES), 413, "4 MiB"),
     "an oversized body in chunks": ({"content": oversized_chunks()}, 413, "4 MiB"),
     "another model": (changed(model="other"), 404, "model_not_found"),
@@ -210,7 +341,6 @@ BAD = {
     "a wrong method": ({"method": "GET"}, 405, "Not Allowed"),
     "a negative token": ({"url": "/v1/completions", "json": {"prompt": [-1]}}, 400, "no token -1"),
     "no tokens": ({"url": "/v1/completions", "json": {"prompt": [[]]}}, 400, "no tokens"),
-    "0 logprobs": ({"url": "/v1/completions", "json": {"prompt": "a", "logprobs": 0}}, 400, "logprobs"),
     "more choices than places": (changed(n=BATCH + QUEUE + 1), 400, "at most 6"),
 }
 
