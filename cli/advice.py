@@ -15,7 +15,11 @@ def with_fitting_command(error: PlanError, arguments: Sequence[str]) -> str:
 
 def with_continuing_command(error: CorrectedData, arguments: Sequence[str]) -> str:
     words = _without(list(arguments), "--out", takes_value=True)
-    words[words.index(error.source)] = error.run
+    if error.source in words:
+        words[words.index(error.source)] = error.run
+    else:  # a --config file names it
+        words.insert(1, error.run)
+    words = _without(words, "--epochs", takes_value=True)
     command = _changed(words, {**error.settings, "resume": False})
     return f"{error.reason}; this continues from its weights, with a new optimiser state: {command}"
 

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pagemoe.cli.options import COUNT, ListCommand, data_option, json_option, model_options, recipe_option
+from pagemoe.cli.options import (
+    COUNT,
+    ListCommand,
+    columns_option,
+    data_option,
+    json_option,
+    model_options,
+    recipe_option,
+)
 from pagemoe.cli.output import Bars, result, warn_of_cuts
 from pagemoe.cli.ranks import expert_parallel_option, joined, lanes_option, report_ranks, timeout_option
 from pagemoe.pager.errors import NOT_FINITE, PagemoeError
@@ -20,6 +28,7 @@ if TYPE_CHECKING:
 
 @click.command("eval", cls=ListCommand)
 @data_option()
+@columns_option
 @recipe_option("seq_len", COUNT, "Tokens in a sequence.")
 @recipe_option("batch_size", COUNT, "Sequences in one pass. They share expert reads.")
 @expert_parallel_option
@@ -49,6 +58,7 @@ def _measure(
     options: dict[str, Any],
 ) -> tuple["Evaluation", Any]:
     from pagemoe.data import load_dataset
+    from pagemoe.data.columns import Columns
     from pagemoe.loader.build import ModelLoader
     from pagemoe.memory.needs import Workload
     from pagemoe.memory.plan import halvings
@@ -58,6 +68,7 @@ def _measure(
         own = -(-rows // parallel.data_size)
         return Workload(tokens=own * seq_len, rows=own, scoring=True)
 
+    columns = Columns(options.pop("columns"))
     now = datetime.fromisoformat(parallel.gather(datetime.now().isoformat())[0])  # chat templates may print it
     with Bars() as bars, ExitStack() as stack:
         with parallel.together():
@@ -67,8 +78,16 @@ def _measure(
             reading = bars.phase("Reading data")
             vocabulary = loader.pager.cache.planner.trunk.vocabulary
             dataset = load_dataset(
-                data, tokenizer, seq_len=seq_len, workdir=workdir, progress=reading, now=now, vocabulary=vocabulary
+                data,
+                tokenizer,
+                seq_len=seq_len,
+                workdir=workdir,
+                progress=reading,
+                now=now,
+                vocabulary=vocabulary,
+                columns=columns,
             )
+            columns.check_all_found()
             warn_of_cuts(stack.enter_context(dataset), bars.note)
             smaller = [({"batch_size": rows}, workload(rows)) for rows in halvings(batch_size)]
             model = loader.build(workload(batch_size), smaller)

@@ -9,13 +9,14 @@ from typing import Any
 
 import click
 
-from pagemoe.options import DTYPES, METHODS, MOMENT_DTYPES, OPTIMIZERS, Recipe, SamplingParams
+from pagemoe.options import DTYPES, METHODS, MOMENT_DTYPES, OPTIMIZERS, Recipe, SamplingParams, lora_targets
 from pagemoe.remote.settings import TOKEN_VARIABLE, Address
 
 Function = Callable[..., Any]
 COUNT, NUMBER = click.IntRange(min=1), click.FloatRange(min=0)
 SEED = click.IntRange(0, 2**63 - 1)
 _LISTS = ("--data", "--val-data")
+_DATA_HELP = "Text, JSON, CSV, Parquet or Arrow files, folders of them, or owner/name:SPLIT on the hub."
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object as the last line of stdout.")
 
@@ -59,8 +60,35 @@ class ListCommand(click.Command):
         return super().parse_args(ctx, spelled)
 
 
-def data_option(*, required: bool = True, help: str = "Text, JSONL or JSON files, or folders of them.") -> Function:
+def data_option(*, required: bool = True, help: str = _DATA_HELP) -> Function:
     return click.option("--data", type=PATH, multiple=True, required=required, metavar="PATH...", help=help)
+
+
+def _columns(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    columns: dict[str, str] = {}
+    for pair in (pair for value in values for pair in value.split(",")):
+        field, equals, column = (part.strip() for part in pair.partition("="))
+        if not (field and equals) or field in columns:
+            raise click.BadParameter(f"give each field once, as in prompt=question,completion=answer, not {pair!r}.")
+        columns[field] = column
+    return columns
+
+
+columns_option = click.option(
+    "--columns",
+    type=Text(),
+    multiple=True,
+    metavar="FIELD=COLUMN,...",
+    callback=_columns,
+    help="The columns that hold a record's fields, such as prompt=question,completion=answer. FIELD= ignores one.",
+)
+
+
+class _Targets(click.ParamType):
+    name = "targets"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return ",".join(lora_targets(value))
 
 
 def field_option(config: type, name: str, kind: Any, help: str) -> Function:
@@ -71,10 +99,10 @@ def field_option(config: type, name: str, kind: Any, help: str) -> Function:
 
 
 def take_given(config: type, values: dict[str, Any]) -> dict[str, Any]:
-    """Remove the fields of `config` from `values`, and return those that the user typed."""
+    """Remove the fields of `config` from `values`, and return those that the user typed or put in a file."""
     source = click.get_current_context().get_parameter_source
     taken = {field.name: values.pop(field.name) for field in fields(config) if field.name in values}
-    return {name: value for name, value in taken.items() if source(name) is click.core.ParameterSource.COMMANDLINE}
+    return {name: value for name, value in taken.items() if source(name) is not click.core.ParameterSource.DEFAULT}
 
 
 def combined(*options: Function) -> Function:
@@ -141,6 +169,7 @@ sizing_options = combined(
     recipe_option("trainable", click.Choice(METHODS), "Everything, experts with their routers, or adapters."),
     recipe_option("experts_top", COUNT, "Train only this many experts per layer: those the data uses most."),
     recipe_option("lora_rank", click.IntRange(1, 4096), "Rank of the adapters."),
+    recipe_option("lora_targets", _Targets(), "What gets adapters: attention, experts, shared, dense, or all."),
     recipe_option("batch_size", COUNT, "Sequences in one optimiser step."),
     recipe_option("seq_len", COUNT, "Tokens in a sequence."),
     recipe_option("grad_accum", COUNT, "Micro-batches that a step is split into."),

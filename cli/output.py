@@ -17,6 +17,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from pagemoe.units import MIB, format_size
 
+_MOST_NAMES = 5
 _LOG_SECONDS = 10  # between progress lines where stderr is not a terminal
 
 
@@ -126,12 +127,16 @@ class Bars:
 
 
 def warn_of_cuts(data: Any, say: Callable[[str], None]) -> None:
-    if data.truncated or data.dropped:
+    notes = data.notes
+    if names := notes.left_out:
+        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+        say(f"Not read as data: {', '.join(map(repr, names[:_MOST_NAMES]))}{more}")
+    if notes.truncated or notes.dropped:
         say(
-            f"warning: {data.truncated} examples were cut to --seq-len {data.seq_len}, "
-            f"and {data.dropped} were dropped because no reply was left"
+            f"warning: {notes.truncated} examples were cut to --seq-len {data.seq_len}, "
+            f"and {notes.dropped} were dropped because no reply was left"
         )
-    if count := data.chats.dropped_reasoning:
+    if count := notes.dropped_reasoning:
         say(
             f"warning: the chat template leaves out the reasoning of {count} replies, so it carries no loss; "
             "most templates keep only the last turn's, so give each turn a record of its own"

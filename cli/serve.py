@@ -2,7 +2,6 @@
 
 import signal
 from contextlib import closing
-from importlib.util import find_spec
 from typing import Any
 
 import click
@@ -11,7 +10,7 @@ from pagemoe.cli.chat import open_service
 from pagemoe.cli.options import COUNT, Text, model_options
 from pagemoe.cli.output import report_pager
 from pagemoe.cli.signals import handling
-from pagemoe.pager.errors import PagemoeError
+from pagemoe.extras import require
 
 _EXTRA = ("fastapi", "llguidance", "prometheus_client", "pydantic", "uvicorn")
 
@@ -44,8 +43,7 @@ def command(
     **options: Any,
 ) -> int:
     """Serve the model through OpenAI's and Anthropic's HTTP APIs."""
-    if missing := [module for module in _EXTRA if find_spec(module) is None]:
-        raise PagemoeError(f"serving needs {missing[0]}; in a clone of pagemoe, run: pip install '.[serve]'")
+    require("serve", "serving", *_EXTRA)
     from pagemoe.serving.http.access import Access
 
     access = Access(key=api_key, open_to_all=allow_unauthenticated, origins=allow_origin, hosts=allow_host)

@@ -9,6 +9,8 @@ from pagemoe.pager.errors import PagemoeError
 
 DISPATCHES = ("grouped", "rectangle")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
+DASHBOARDS = ("tensorboard", "wandb")
+LORA_TARGETS = ("attention", "experts", "shared", "dense")
 METHODS = ("all", "experts", "lora")
 MOMENT_DTYPES = ("float32", "bfloat16")
 OPTIMIZERS = ("adamw", "adafactor")
@@ -46,15 +48,27 @@ def check_number(name: str, value: object, *, positive: bool = False, below: flo
         raise PagemoeError(f"{name} must be a number {'above' if positive else 'of at least'} 0{limit}, not {value!r}")
 
 
+def lora_targets(given: object) -> tuple[str, ...]:
+    """From a list of names, or one string with commas. Their order means nothing."""
+    names = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
+    if not isinstance(names, list | tuple | set) or not names:
+        raise PagemoeError(f"LoRA's targets must be one or more of {', '.join(LORA_TARGETS)}, not {given!r}")
+    for name in names:
+        check_choice("each of LoRA's targets", name, (*LORA_TARGETS, "all"))
+    return tuple(name for name in LORA_TARGETS if name in names or "all" in names)
+
+
 @dataclass(frozen=True, kw_only=True)
 class LoraConfig:
-    """Adapters on attention and on every expert: `y += alpha / rank * x @ A.T @ B.T`."""
+    """Adapters, by default on attention and on every routed expert: `y += alpha / rank * x @ A.T @ B.T`."""
 
     rank: int = 8
     alpha: float = 16.0
     seed: int = 0
+    targets: tuple[str, ...] = ("attention", "experts")
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "targets", lora_targets(self.targets))
         check_count("rank", self.rank)
         check_number("alpha", self.alpha, positive=True)
         check_count("seed", self.seed, 0)
@@ -111,6 +125,7 @@ class Recipe:
     experts_top: int | None = None
     lora_rank: int = LoraConfig.rank
     lora_alpha: float = LoraConfig.alpha
+    lora_targets: str = ",".join(LoraConfig.targets)
     steps: int | None = None
     batch_size: int = 4
     seq_len: int = 512
@@ -143,9 +158,10 @@ class Recipe:
         return -(-self.batch_size // self.grad_accum)
 
     def lora(self) -> LoraConfig | None:
-        return (
-            LoraConfig(rank=self.lora_rank, alpha=self.lora_alpha, seed=self.seed) if self.trainable == "lora" else None
-        )
+        if self.trainable != "lora":
+            return None
+        targets = lora_targets(self.lora_targets)
+        return LoraConfig(rank=self.lora_rank, alpha=self.lora_alpha, seed=self.seed, targets=targets)
 
     def train_config(self) -> TrainConfig:
         shared: dict[str, Any] = {f.name: getattr(self, f.name, None) for f in fields(TrainConfig)}

@@ -8,7 +8,7 @@ import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import torch
 import transformers
@@ -144,7 +144,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
-        match = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path)
+        match = re.fullmatch(
+            r"(?:/api/models|(?:/api)?/datasets)?/([^/]+/[^/]+)(?:/(revision|tree|resolve|paths-info)/([^/]+)/?(.*))?",
+            path,
+        )
         repository, route, revision, name = match.groups() if match else (None,) * 4
         if (repository, "main") not in hub.branches:
             return self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
@@ -152,9 +155,15 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         folder = hub.commits[commit]
         files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-        if route == "tree":
-            entries = [{"type": "file", "path": n, "size": p.stat().st_size, "oid": _tag(p)} for n, p in files.items()]
-            return self.reply(200, json.dumps(entries).encode())
+        if route in ("tree", "paths-info"):
+            if route == "paths-info":
+                asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+                found = filter(Path.exists, (folder / each for each in asked))
+            elif not (folder / name).is_dir():
+                return self.reply(404, headers={"X-Error-Code": "EntryNotFound"})
+            else:
+                found = (folder / name).glob("*" if "recursive=false" in self.path.lower() else "**/*")
+            return self.reply(200, json.dumps([_entry(folder, path) for path in found]).encode())
         if route != "resolve":
             about = {"id": repository, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             return self.reply(200, json.dumps(about).encode())
@@ -165,6 +174,9 @@ class _Handler(BaseHTTPRequestHandler):
         return self.send_file(hub, files[name], commit)
 
     def do_HEAD(self):
+        self.do_GET()
+
+    def do_POST(self):
         self.do_GET()
 
     def send_file(self, hub, path, commit):
@@ -185,7 +197,12 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         with contextlib.suppress(ConnectionError):
-            self.wfile.write(body if self.command == "GET" else b"")
+            self.wfile.write(b"" if self.command == "HEAD" else body)
+
+
+def _entry(folder, path):
+    kind, oid = ("file", _tag(path)) if path.is_file() else ("directory", "0")
+    return {"type": kind, "path": path.relative_to(folder).as_posix(), "size": path.stat().st_size, "oid": oid}
 
 
 def _tag(path):

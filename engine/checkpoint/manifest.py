@@ -11,7 +11,7 @@ from pagemoe.options import LoraConfig
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.files import sync_folder, write_durably
 
-FORMAT_VERSION = 2  # only a run that holds an adapter needs it; any other is written as version 1
+FORMAT_VERSION = 2  # for a run that holds an adapter or chose LoRA's targets; any other is written as version 1
 MANIFEST_FILE, PAGES_FOLDER, METRICS_FILE = "pagemoe-run.json", "pages", "metrics.jsonl"
 ADAPTER_FOLDER = "adapter"
 MARKER_FILE, LOCK_FILE = ".pagemoe-run", ".lock"  # the marker claims a folder before its first save
@@ -79,7 +79,10 @@ def read_manifest(folder: Path) -> Manifest:
 def commit_manifest(folder: Path, manifest: Manifest) -> None:
     """Replace the manifest in one step. The files it names must already be durable."""
     values = json.loads(json.dumps({"pagemoe_run": FORMAT_VERSION, **asdict(manifest)}))
-    if manifest.adapter is None:
+    usual_targets = manifest.lora is None or manifest.lora.targets == LoraConfig.targets
+    if manifest.lora is not None and usual_targets:
+        del values["lora"]["targets"]
+    if manifest.adapter is None and usual_targets:
         values["pagemoe_run"] = 1
         del values["adapter"]
     draft = folder / f"{MANIFEST_FILE}.new"

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pagemoe.data.examples import ChatNotes
+from pagemoe.data.notes import DataNotes
 from pagemoe.data.shuffle import draw, permute
 from pagemoe.data.token_file import NO_LOSS, TokenFile
 from pagemoe.pager.errors import PagemoeError
@@ -25,9 +25,7 @@ class Dataset:
         tokens: Tokens that carry loss in one in-order pass.
         text_bytes: UTF-8 bytes of the text that those tokens stand for.
         fingerprint: A digest of the tokens and their loss marks.
-        truncated: Examples that were cut to `seq_len` and kept.
-        dropped: Examples that were left out because no token with loss fits in `seq_len`.
-        chats: What rendering the chats found.
+        notes: What reading the data found.
     """
 
     def __init__(
@@ -38,14 +36,10 @@ class Dataset:
         *,
         seq_len: int,
         pad_id: int,
-        truncated: int = 0,
-        dropped: int = 0,
-        chats: ChatNotes | None = None,
+        notes: DataNotes | None = None,
     ) -> None:
         self.seq_len = seq_len
-        self.truncated = truncated
-        self.dropped = dropped
-        self.chats = chats or ChatNotes()
+        self.notes = notes or DataNotes()
         self.tokens, self.text_bytes, self.fingerprint = store.summarise(stream, examples)
         self._store = store
         self._stream = stream
@@ -60,7 +54,7 @@ class Dataset:
         """Hold out the last `fraction` of the text's tokens and of the examples: at least one, and never all.
 
         The parts share this dataset's files, so closing any of the three closes them all. The training part keeps
-        `truncated`, `dropped` and `chats`.
+        `notes`.
         """
         if not 0 < fraction < 1:
             raise PagemoeError(f"the held-out fraction must be above 0 and below 1, not {fraction}")
@@ -71,7 +65,7 @@ class Dataset:
         if not held_out.tokens:
             raise PagemoeError("there is too little data to hold any out; add more, or give separate validation data")
         train = self._part(self._stream[: tokens + 1], self._examples[:examples])
-        train.truncated, train.dropped, train.chats = self.truncated, self.dropped, self.chats
+        train.notes = self.notes
         return train, held_out
 
     def batch(self, start: int, size: int, seed: int) -> dict[str, Tensor]:
@@ -87,6 +81,10 @@ class Dataset:
         rows = range(len(self))
         for start in rows[::batch_size]:
             yield self._collate([self._row(index) for index in rows[start : start + batch_size]])
+
+    def first_row(self) -> dict[str, Tensor]:
+        """A batch of the first example, or with none, of the first window."""
+        return self._collate([self._row(self._windows if self._examples else 0)])
 
     def close(self) -> None:
         self._store.close()

@@ -1,17 +1,18 @@
 """Turn a chat into one row of tokens, with loss on the replies only."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 import numpy as np
 
 from pagemoe.chat.dialect import Dialects
-from pagemoe.chat.messages import Chat, Correction
+from pagemoe.chat.messages import Chat
 from pagemoe.chat.template import TemplateRefusal
 from pagemoe.chat.transcript import Transcript
 from pagemoe.data.encoder import Encoder
+from pagemoe.data.notes import DataNotes
 from pagemoe.data.token_file import NO_LOSS, pack
 from pagemoe.pager.errors import PagemoeError
 
@@ -22,21 +23,12 @@ class Example:
     truncated: bool
 
 
-@dataclass
-class ChatNotes:
-    """What rendering a data set's chats found."""
-
-    dropped_reasoning: int = 0  # replies whose reasoning the template leaves out
-    corrections: set[Correction] = field(default_factory=set)
-    end_tokens: list[int] = field(default_factory=list)  # that the chats teach the model to close a turn with
-
-
 class ExampleEncoder:
-    def __init__(self, tokenizer: Any, encoder: Encoder, *, seq_len: int, now: datetime) -> None:
+    def __init__(self, tokenizer: Any, encoder: Encoder, notes: DataNotes, *, seq_len: int, now: datetime) -> None:
         self._encoder = encoder
         self._limit = seq_len + 1  # the last token is only predicted
         self._dialects = Dialects(tokenizer, now) if tokenizer.chat_template else None
-        self.notes = ChatNotes()
+        self.notes = notes
         self._bos = tokenizer.bos_token_id
         added = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._special = np.array(sorted(added | set(tokenizer.all_special_ids)))

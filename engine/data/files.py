@@ -1,18 +1,25 @@
-"""Find data files and decode them piece by piece, whatever their encoding and line ends."""
+"""Find data files and decode them piece by piece, whatever their compression, encoding and line ends."""
 
 import codecs
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
 from pathlib import Path
-from typing import cast
+from typing import IO, cast
 
+from fsspec.compression import compr
+
+from pagemoe.extras import missing
 from pagemoe.pager.errors import PagemoeError
 
 READ_CHARS = 1 << 16
 MAX_FOLDER_DEPTH = 64
+MAX_EXPANSION = 1000  # of a compressed file, once it has given `_ANY_EXPANSION` characters
 
+_ANY_EXPANSION = 1 << 24
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
 _HEAD_BYTES = 1 << 16
 _BLANKS = " \t\n"
 _MAX_HELD_BLANKS = 1 << 16
@@ -20,19 +27,37 @@ _CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f\ufffd]")
 # Undecodable bytes become a surrogate, which no decoded text holds, so that their line can be counted.
 codecs.register_error("pagemoe.mark", lambda error: ("\ud800", cast(UnicodeDecodeError, error).end))
 _NOT_TEXT = re.compile("[\0\ud800]")
-_UNDECODABLE = "not UTF-8 or UTF-16 text; save it as UTF-8, or leave it out if it is binary or compressed"
+_UNDECODABLE = "not UTF-8 or UTF-16 text; save it as UTF-8, or leave it out if it is binary"
 _NUL = "found a NUL character; remove it, or leave the file out if it is binary"
 
 
-def find_files(paths: Sequence[Path]) -> list[tuple[Path, int]]:
-    """Each file with its size, in the order given. A folder stands for its visible files, sorted by name."""
-    try:
-        return [(file, file.stat().st_size) for path in paths for file in _walk(Path(path), ())]
-    except OSError as error:
-        raise PagemoeError(f"cannot read {error.filename}: {error.strerror}; check the path") from None
+class Kind(Enum):
+    TEXT = auto()
+    JSON = auto()
+    TABLE = auto()
+    ARROW = auto()
+    ARCHIVE = auto()
+    WORKBOOK = auto()
 
 
-def _walk(path: Path, parents: tuple[Path, ...]) -> Iterator[Path]:
+_KINDS = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), Kind.JSON),
+    **dict.fromkeys((".csv", ".tsv"), Kind.TABLE),
+    **dict.fromkeys((".parquet", ".arrow", ".feather"), Kind.ARROW),
+    **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar"), Kind.ARCHIVE),
+    **dict.fromkeys((".xlsx", ".xls", ".ods"), Kind.WORKBOOK),
+}
+
+
+def kind_of(path: Path) -> Kind:
+    """By the file's name, less the suffix of its compression."""
+    inner = Path(path.stem) if path.suffix.lower() in _COMPRESSIONS else path
+    kind = _KINDS.get(inner.suffix.lower(), Kind.TEXT)
+    return Kind.ARCHIVE if kind is Kind.ARROW and inner is not path else kind  # Arrow's readers must seek
+
+
+def walk(path: Path, parents: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """A folder stands for its visible files, sorted by name."""
     if path.is_file():
         yield path
     elif not path.exists():
@@ -43,27 +68,40 @@ def _walk(path: Path, parents: tuple[Path, ...]) -> Iterator[Path]:
         raise PagemoeError(f"{path} is more than {MAX_FOLDER_DEPTH} folders deep; move the data up")
     elif (real := path.resolve()) not in parents:  # a link back to a parent adds nothing
         for name in sorted(child.name for child in path.iterdir() if not child.name.startswith(".")):
-            yield from _walk(path / name, (*parents, real))
+            yield from walk(path / name, (*parents, real))
 
 
 def read_text(path: Path, advance: Callable[[int], None]) -> Iterator[str]:
     """The file's text in non-empty pieces, with LF line ends and no BOM. `advance` gets each read's size."""
-    line, done, started = 1, 0, False
+    line, done, chars, started = 1, 0, 0, False
     try:
-        with path.open("rb") as raw, io.TextIOWrapper(raw, _encoding(raw.read(_HEAD_BYTES)), "pagemoe.mark") as file:
-            raw.seek(0)
+        with path.open("rb") as raw, _decoded(path, raw) as file:
             while text := file.read(READ_CHARS):
                 if found := _NOT_TEXT.search(text):
                     line += text.count("\n", 0, found.start())
                     raise PagemoeError(f"{path}:{line}: " + (_NUL if found[0] == "\0" else _UNDECODABLE))
                 advance(raw.tell() - done)
-                line, done = line + text.count("\n"), raw.tell()
+                line, done, chars = line + text.count("\n"), raw.tell(), chars + len(text)
+                if chars > max(_ANY_EXPANSION, MAX_EXPANSION * done):
+                    raise PagemoeError(f"{path} expands more than {MAX_EXPANSION:,} times; unpack it yourself")
                 if text := text if started else text.lstrip("\ufeff"):
                     started = True
                     yield text
             advance(raw.tell() - done)
-    except OSError as error:
-        raise PagemoeError(f"cannot read {path}: {error.strerror}; check the file and its permissions") from None
+    except PagemoeError:
+        raise
+    except Exception as error:  # each decompressor has an error of its own
+        reason = getattr(error, "strerror", None) or error
+        raise PagemoeError(f"cannot read {path}: {reason}; check the file and its permissions") from None
+
+
+def _decoded(path: Path, raw: IO[bytes]) -> io.TextIOWrapper:
+    if (compression := _COMPRESSIONS.get(path.suffix.lower())) not in compr:
+        raise PagemoeError(missing("data", f"reading {path.name}", "a decompressor"))
+    content = compr[compression](raw, mode="rb")
+    encoding = _encoding(content.read(_HEAD_BYTES))
+    content.seek(0)
+    return io.TextIOWrapper(content, encoding, "pagemoe.mark")
 
 
 def _encoding(head: bytes) -> str:

@@ -1,34 +1,59 @@
 """Turn a JSON record in any supported layout into a document or a chat."""
 
-from typing import Any
-
 from pagemoe.chat.json_values import Json, present, unpack
 from pagemoe.chat.messages import Chat, Correction, Message
 from pagemoe.chat.normaliser import Normaliser
+from pagemoe.data.columns import layout_of, no_layout
 from pagemoe.pager.errors import PagemoeError
 
 MAX_MESSAGES = 2000
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_REJECTED = ("rejected", "rejected_response", "rejected_messages")
+_VERDICTS = ("label", "kto_tag")
 
 
-def parse_record(record: Any) -> str | Chat:
-    """A document's text, or a chat. Many chat data sets also carry a rendered `text`, so that comes last."""
-    if not isinstance(record, dict):
-        raise PagemoeError('a record must be a JSON object, such as {"text": "..."}')
-    fields = present(record)
-    for name in ("messages", "conversations"):
-        if name in fields:
-            chat = _ChatRecord(fields)
-            return chat.finish(chat.messages(name))
-    if "prompt" in fields and "completion" in fields:
-        return _ChatRecord(fields).prompt_completion()
-    if "instruction" in fields and "output" in fields:
-        return _ChatRecord(fields).alpaca()
-    if "text" in fields:
+def parse_record(fields: Json) -> str | Chat:
+    """A document's text, or a chat."""
+    fields = present(fields)
+    layout = layout_of(fields)
+    _refuse_what_would_be_learnt_wrongly(fields, layout)
+    if layout is None:
+        raise PagemoeError(f"a record {no_layout(fields)}")
+    if layout == ("text",):
         return _string(fields, "text")
-    found = ", ".join(repr(name[:30]) for name in list(fields)[:8]) or "no field with a value"
-    raise PagemoeError(
-        f"a record needs text, messages, conversations, prompt and completion, or instruction and output; found {found}"
-    )
+    chat = _ChatRecord(fields)
+    if len(layout) == 1:
+        return chat.finish(chat.messages(layout[0]))
+    return chat.prompt_completion() if "prompt" in layout else chat.alpaca()
+
+
+def _refuse_what_would_be_learnt_wrongly(fields: Json, layout: tuple[str, ...] | None) -> None:
+    for name in filter(fields.get, _MEDIA):
+        raise PagemoeError(
+            f"the record has {name!r}, but only text is supported; "
+            f"remove such records, or add --columns {name}= if their text stands alone"
+        )
+    # Some data sets of pairs repeat the chosen chat as `messages`.
+    only_chosen = "chosen" in fields and fields.get("messages") == fields["chosen"]
+    if (name := next(filter(fields.get, _REJECTED), None)) and not only_chosen and (not layout or "chosen" in fields):
+        raise PagemoeError(
+            f"the record is a preference pair, with a {name!r} reply; train on pairs with "
+            "pagemoe.paged_trainer(trl.DPOTrainer), or on the better replies alone with "
+            f"--columns {_field_for_chosen(fields)}=chosen"
+        )
+    for name in _VERDICTS if layout != ("text",) else ():  # beside a text, a label is a class
+        if str(fields.get(name)).strip().lower() in ("false", "0", "0.0", "-1", "no", "bad", "rejected"):
+            raise PagemoeError(
+                f"the record's {name!r} marks its reply as bad; remove such records, train on both kinds with "
+                f"pagemoe.paged_trainer(trl.KTOTrainer), or add --columns {name}= if it means something else"
+            )
+
+
+def _field_for_chosen(fields: Json) -> str:
+    """`chosen` is the whole chat, or only the reply to `prompt`."""
+    if isinstance(chosen := fields.get("chosen"), list) and len(chosen) > 1:
+        return "messages"
+    return "completion" if "prompt" in fields else "output" if "instruction" in fields else "text"
 
 
 def _string(fields: Json, name: str) -> str:
@@ -47,6 +72,8 @@ class _ChatRecord:
 
     def messages(self, name: str) -> list[Message]:
         value = self._fields[name]
+        if isinstance(value, str) and value.lstrip().startswith("["):  # a table's cell
+            value = unpack(value, name)
         if not isinstance(value, list) or not value or not all(isinstance(item, dict) for item in value):
             raise PagemoeError(f'{name!r} must be a list of messages, such as [{{"role": "user", "content": "..."}}]')
         return self._normaliser.messages(value)
@@ -61,7 +88,7 @@ class _ChatRecord:
         fields = self._fields
         prompt = "\n\n".join(filter(None, (_string(fields, "instruction"), _string(fields, "input"))))
         output = _string(fields, "output")
-        history = fields.get("history") or []
+        history = unpack(fields.get("history") or [], "history")
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise PagemoeError("'history' must be a list of [question, answer] pairs")
         messages = [

@@ -26,7 +26,7 @@ from pagemoe.memory.plan import WINDOW, Alternatives, halvings
 from pagemoe.models.attention import attend_in_blocks
 from pagemoe.models.delta_prefill import speed_up_delta_nets
 from pagemoe.models.layer import ModelExperts, router_beside
-from pagemoe.models.lora import adapt_attention, adapter_pages, is_adapter
+from pagemoe.models.lora import adapt_trunk, adapter_pages, is_adapter
 from pagemoe.models.paged import Provenance
 from pagemoe.models.peft_adapter import PeftAdapter
 from pagemoe.models.quantised_trunk import convert_modules
@@ -110,6 +110,7 @@ class ModelLoader:
         check_supported(self.checkpoint.config)
         self.dtype = _choose_dtype(dtype, self.source)
         self.lora = _choose_lora(lora, trainable, self.source)
+        self._trains_experts = "experts" in self.lora.targets if self.lora and trainable == "lora" else bool(trainable)
         self.skeleton = skeleton_for(self.checkpoint, self.dtype)
         self._stored = open_stored(self.skeleton, self.checkpoint, in_phase=self.device.type == "cpu")
         self.layers, self.quantised = self._stored.layers, self._stored.quantised
@@ -119,6 +120,8 @@ class ModelLoader:
             self.adapter = PeftAdapter(layout, self.skeleton, self.layers, self.quantised)
         internals.strip_experts(self.skeleton)
         self._choose_trainable(self.skeleton)
+        if trainable == "lora" and not self._trains_experts and not _trainable_specs(self.skeleton):
+            raise PagemoeError("this model has no layer of the kinds that LoRA targets; add attention or experts")
         self._servers = Servers(remote or ())
         self.pager = self._new_pager(budget, workdir, dispatch)
         self.planner = self.pager.cache.planner
@@ -132,7 +135,7 @@ class ModelLoader:
         self.planner.adopt(Workload.generating(context, context), shorter)
 
     def training_workload(self, tokens: int, state: StateSpecs, step_in_backward: bool) -> Workload:
-        self.pager.check_trainable(experts=True)
+        self.pager.check_trainable(experts=self._trains_experts or self.trainable is None)
         training = Training(trunk=_trainable_specs(self.skeleton), state=state, step_in_backward=step_in_backward)
         return Workload(tokens=tokens, training=training)
 
@@ -191,10 +194,11 @@ class ModelLoader:
         check_stored(self.checkpoint)
 
     def _new_pager(self, budget: Budget, workdir: str | os.PathLike[str] | None, dispatch: str) -> ExpertPager:
-        cache = ExpertCache(budget, self.device, workdir, self.trainable)
+        cache = ExpertCache(budget, self.device, workdir, self.trainable if self._trains_experts else None)
         pager = ExpertPager(cache, frozen_trunk=bool(self.quantised) and self.trainable in ("all", None))
+        wanted = self.lora if self.lora and "experts" in self.lora.targets else None
         for layer in self.layers:
-            lora = self.adapter.expert_config(layer, self.lora) if self.adapter else self.lora
+            lora = self.adapter.expert_config(layer, wanted) if self.adapter else wanted
             stock, adapters = self.skeleton.get_submodule(layer.name), None
             maths = internals.maths_of(stock, lora.scale if lora else 0.0, layer.format)
             if lora is not None and self.adapter is not None:
@@ -221,7 +225,7 @@ class ModelLoader:
         if self.adapter is not None:
             self.adapter.add_modules(model)
         if self.lora is not None:
-            adapt_attention(model, self.lora)
+            adapt_trunk(model, self.lora)
         self._mark_trainable(model)
 
     def _mark_trainable(self, model: PreTrainedModel) -> None:
@@ -236,7 +240,7 @@ class ModelLoader:
         like = torch.empty(0, dtype=self.dtype, device=self.device)
         for layer in self.layers:
             experts = ModelExperts(self.pager, layer.index, model.get_submodule(layer.name), like)
-            experts.anchor.requires_grad_(self.trainable is not None)
+            experts.anchor.requires_grad_(self._trains_experts)
             model.set_submodule(layer.name, experts)
             if router := router_beside(model, layer.name):
                 experts.watch_router(router)
@@ -264,10 +268,13 @@ def _choose_lora(lora: LoraConfig | None, trainable: str | None, source: Source)
         check_type("lora", lora, LoraConfig)
     saved = source.run.manifest.lora if source.run else None
     if saved is None and source.adapter is not None and trainable == "lora":  # the adapter goes on training
-        saved = replace(source.adapter.lora, seed=lora.seed if lora else LoraConfig.seed)
+        given = lora or LoraConfig()
+        saved = replace(source.adapter.lora, seed=given.seed, targets=given.targets)
     if saved is not None:
         if lora is not None and (lora.rank, lora.alpha) != (saved.rank, saved.alpha):
             raise PagemoeError(f"this source's adapters have rank {saved.rank} and alpha {saved.alpha:g}; keep those")
+        if lora is not None and lora.targets != saved.targets:
+            raise PagemoeError(f"this source's adapters target {','.join(saved.targets)}; keep those, or merge them")
         return saved
     if lora is not None and trainable != "lora":
         raise PagemoeError('a LoRA configuration needs trainable="lora"')

@@ -1,5 +1,6 @@
-"""Low-rank adapters: parameters on attention's projections, and pages for the experts."""
+"""Low-rank adapters: parameters on the trunk's projections, and pages for the experts."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -19,6 +20,18 @@ from pagemoe.pager.origins import ComputedPage
 from pagemoe.seeds import generator_for
 
 _PLAIN = (nn.Linear, QuantisedLinear)  # any other subclass has a forward of its own
+_MLP_PROJECTIONS = (
+    "gate_proj",
+    "up_proj",
+    "gate_up_proj",
+    "down_proj",
+    "w1",
+    "w2",
+    "w3",
+    "input_linear",
+    "output_linear",
+)
+_SHARED = re.compile(r"(^|\.)shared_(experts?|mlp)\.")
 
 
 class LoraLinear(nn.Linear):
@@ -53,9 +66,9 @@ def adapt_linear(linear: Any, a: Tensor, b: Tensor, scale: float) -> None:
     linear.lora_A, linear.lora_B, linear.lora_scale = nn.Parameter(a), nn.Parameter(b), scale
 
 
-def adapt_attention(model: nn.Module, config: LoraConfig) -> None:
+def adapt_trunk(model: nn.Module, config: LoraConfig) -> None:
     """A projection that has an adapter already keeps it."""
-    for name, linear in dict(_attention_projections(model)).items():
+    for name, linear in list(_projections(model, config.targets)):
         down = _random_down(config.rank, linear.in_features, config.seed, name).to(linear.weight.device)
         adapt_linear(linear, down, down.new_zeros(linear.out_features, config.rank), config.scale)
 
@@ -79,10 +92,21 @@ def adapter_pages(
     return LayerPages(PageLayout(specs), weights.count, lambda expert: ComputedPage(partial(fill, expert)))
 
 
-def _attention_projections(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    for prefix, module in model.named_modules():
-        if prefix.endswith(("attn", "attention")) or type(module).__name__.endswith("Attention"):
-            yield from ((name, m) for name, m in module.named_modules(prefix=prefix) if is_adaptable(m))
+def _projections(model: nn.Module, targets: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    attention = tuple(
+        f"{name}."
+        for name, module in model.named_modules()
+        if name.endswith(("attn", "attention")) or type(module).__name__.endswith("Attention")
+    )
+    for name, module in model.named_modules():
+        if f"{name}.".startswith(attention):
+            kind = "attention"
+        elif name.rpartition(".")[2] in _MLP_PROJECTIONS:
+            kind = "shared" if _SHARED.search(name) else "dense"
+        else:
+            continue
+        if kind in targets and is_adaptable(module):
+            yield name, module
 
 
 def _random_down(rank: int, inputs: int, *seed: int | str) -> Tensor:

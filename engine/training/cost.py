@@ -1,8 +1,11 @@
-"""What training will ask of the disk."""
+"""How much trains, and what that will ask of the disk."""
 
+import math
 from dataclasses import dataclass
 
+from pagemoe.experts.maths import BIAS
 from pagemoe.experts.parallel import ALONE, ParallelContext
+from pagemoe.loader.build import ModelLoader
 from pagemoe.memory.plan import Plan
 
 
@@ -38,3 +41,20 @@ class DiskCost:
 
     def per_run(self, steps: int, saves: int) -> int:
         return steps * self.per_step + saves * self.save
+
+
+def count_parameters(loader: ModelLoader) -> tuple[int, int]:
+    """Those that train, and all of them, adapters included."""
+    trunk, cache = list(loader.skeleton.parameters()), loader.pager.cache
+    trainable, total = sum(p.numel() for p in trunk if p.requires_grad), sum(p.numel() for p in trunk)
+    for index, layer in loader.pager.layers.items():
+        maths, specs = layer.maths, cache.weights.layers[index].layout.specs
+        weights = sum(math.prod(maths.shape(specs, name)) for name in maths.projections)
+        weights += sum(math.prod(spec.shape) for name, spec in specs.items() if name.endswith(BIAS))
+        adapters = cache.adapters.layers[index].layout.specs if index in cache.adapters.layers else {}
+        added = sum(math.prod(spec.shape) for spec in adapters.values())
+        trainable += len(cache.chosen.get(index, range(layer.count))) * (
+            added if loader.trainable == "lora" else weights
+        )
+        total += layer.count * (weights + added)
+    return trainable, total

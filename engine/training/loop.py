@@ -1,22 +1,25 @@
 """The training loop of `pagemoe train`: steps, evaluations, metrics and saves."""
 
-import json
 import math
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, cast
 
-from pagemoe.checkpoint.manifest import METRICS_FILE
 from pagemoe.models.paged import PagedModel
 from pagemoe.pager.errors import PagemoeError
+from pagemoe.training.best import BestRun
 from pagemoe.training.evaluation import evaluate, on_device
+from pagemoe.training.metrics import Metrics
 from pagemoe.training.optimizer import DivergedError
 from pagemoe.training.setup import Phase, TrainingSetup
 
+OnEvaluation = Callable[[int, float, bool], None]  # the step, its held-out loss, and whether it was kept as the best
+
 MOST_SKIPS = 10  # non-finite steps in a row
+_EVALUATIONS_FOR_BEST = 10  # unless their interval is given
 _LOGGED_STATS = ("hits", "misses", "bytes_read", "bytes_written")
 _LOGGED_TIMES = ("stall_seconds", "link_seconds")
 
@@ -27,6 +30,8 @@ class Summary:
     loss: float | None
     val_loss: float | None
     initial_val_loss: float | None
+    best_step: int | None
+    best_val_loss: float | None
     tok_s: float | None
     bytes_written: int
     interrupted: bool
@@ -47,13 +52,24 @@ class Loop:
         self._saved_bytes = self._tokens = 0
         self._seconds = 0.0
         self.parallel.agree({"--eval-every": eval_every})
-        if self.parallel.leads:
-            _drop_metrics_after(self._out / METRICS_FILE, -1 if self._saved_step is None else self._saved_step)
+        self._metrics: Metrics | None = None
+        self._best: BestRun | None = None
+        with ExitStack() as stack:
+            stack.enter_context(closing(self.trainer))
+            if setup.request.keep_best and setup.held_out is not None:
+                best = BestRun(self._out, self.trainer, setup.held_out.fingerprint, resumed=setup.saved is not None)
+                self._best = stack.enter_context(closing(best))
+                self._eval_every = eval_every or -(-(setup.recipe.steps or 1) // _EVALUATIONS_FOR_BEST)
+            with self.parallel.together():
+                if self.parallel.leads:
+                    metrics = Metrics(self._out, self._saved_step, setup.request.log_to, self.trainer.notes)
+                    self._metrics = stack.enter_context(closing(metrics))
+            self.close = stack.pop_all().close
 
-    def run(self, on_step: Callable[[dict[str, Any]], None]) -> Summary:
+    def run(self, on_step: Callable[[dict[str, Any]], None], on_evaluation: OnEvaluation) -> Summary:
         trainer, notes, last = self.trainer, self.trainer.notes, self.setup.recipe.steps or 0
         if self._saved_step is None:
-            notes["initial_val_loss"] = self._evaluate()
+            notes["initial_val_loss"] = self._evaluate(on_evaluation)
         skips = 0
         while trainer.steps < last and not self._stopping():
             record = self._step()
@@ -62,15 +78,17 @@ class Loop:
             if skips == MOST_SKIPS:
                 raise PagemoeError(f"{skips} steps in a row had non-finite gradients; {self._way_back()}")
             if not skips and trainer.steps < last:
-                self._between_steps()
+                self._between_steps(on_evaluation)
         self._save()
-        val_loss = self._evaluate()
+        val_loss = self._evaluate(on_evaluation)
         [spilled] = self.parallel.total([self.model.pager.stats().bytes_written])
         return Summary(
             step=trainer.steps,
             loss=notes.get("loss"),
             val_loss=val_loss,
             initial_val_loss=notes.get("initial_val_loss"),
+            best_step=self._best.step if self._best else None,
+            best_val_loss=self._best.loss if self._best and self._best.step is not None else None,
             tok_s=self._tokens / self._seconds if self._tokens else None,
             bytes_written=spilled + self._saved_bytes,
             interrupted=self._stopping(),
@@ -99,14 +117,14 @@ class Loop:
         moved |= {name: moved[name] / self.parallel.size for name in _LOGGED_TIMES}
         return self._log(**vars(result), tokens=tokens, seconds=seconds, **moved)
 
-    def _between_steps(self) -> None:
+    def _between_steps(self, on_evaluation: OnEvaluation) -> None:
         save_every, steps = self.setup.request.save_every, self.trainer.steps
         if self._eval_every and steps % self._eval_every == 0:
-            self._evaluate()
+            self._evaluate(on_evaluation)
         if save_every and steps % save_every == 0:
             self._save()
 
-    def _evaluate(self) -> float | None:
+    def _evaluate(self, on_evaluation: OnEvaluation) -> float | None:
         if self.setup.held_out is None or self._stopping():
             return None
         report = self._phase("Evaluating")
@@ -121,7 +139,13 @@ class Loop:
             loss = evaluate(self.model, self.setup.held_out, self.setup.recipe.micro_batch_size, progress).loss
         except _Stopped:
             return None
-        return self._log(val_loss=loss)["val_loss"]
+        record, improves = self._log(val_loss=loss), self._best is not None and loss < self._best.loss
+        if self._best is not None and improves:
+            saving = self._phase("Saving the best")
+            self._saved_bytes += self._best.save(loss)
+            saving(1, 1)
+        on_evaluation(self.trainer.steps, loss, improves)
+        return record["val_loss"]
 
     def _save(self) -> None:
         if self._saved_step != self.trainer.steps:
@@ -137,23 +161,6 @@ class Loop:
 
     def _log(self, **values: Any) -> dict[str, Any]:
         record = {"step": self.trainer.steps} | {k: v if math.isfinite(v) else None for k, v in values.items()}
-        if self.parallel.leads:
-            with (self._out / METRICS_FILE).open("a", encoding="utf-8") as file:
-                file.write(json.dumps(record) + "\n")
+        if self._metrics is not None:
+            self._metrics.add(record)
         return record
-
-
-def _drop_metrics_after(path: Path, step: int) -> None:
-    """Steps after the last save are about to be taken again. A crash may also have left half a line."""
-    if not path.exists():
-        return
-    with path.open("r+b") as file:
-        end = 0
-        for line in file:
-            try:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                    break
-            except (ValueError, KeyError, TypeError):
-                break
-            end += len(line)
-        file.truncate(end)

@@ -30,7 +30,8 @@ def view_for(run: Run, optimizer: PagedOptimizer) -> SavedView:
     if view.built is None:
         return view
     lora, saved = view.built.provenance.lora, run.files("trunk")[0][1]
-    if (run.manifest.lora and run.manifest.lora.scale) != (lora and lora.scale):
+    theirs = run.manifest.lora
+    if (theirs and (theirs.scale, theirs.targets)) != (lora and (lora.scale, lora.targets)):
         raise PagemoeError(f"{run.folder} has other LoRA settings than this model; build the model from the run")
     if run.manifest.adapter != view.built.provenance.adapter_checksum:
         raise PagemoeError(f"{run.folder} was not trained on top of this model's adapter; use the run as the source")

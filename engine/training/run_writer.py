@@ -94,6 +94,10 @@ class RunWriter:
         self._resumed = True
         self._remove_unlisted()
 
+    def supersede(self, earlier: Manifest) -> None:
+        """Let the next save replace the folder's, of which it will keep nothing."""
+        self._foreign, self._number = False, earlier.save
+
     def save(self, optimizer: PagedOptimizer, progress: dict[str, Any]) -> int:
         if self._foreign:
             raise PagemoeError(f"{self.folder} already holds a run; load it to continue, or save to another folder")

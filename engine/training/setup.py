@@ -1,8 +1,9 @@
 """Preparing `pagemoe train`: everything that can be refused is refused before anything is written."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -13,19 +14,22 @@ from transformers import PreTrainedModel
 from pagemoe.checkpoint.manifest import MANIFEST_FILE, Manifest, read_manifest
 from pagemoe.checkpoint.source import lora_in
 from pagemoe.data import Dataset, load_dataset
+from pagemoe.data.columns import Columns
+from pagemoe.data.preview import marked_example
 from pagemoe.experts.parallel import ALONE, ParallelContext
+from pagemoe.extras import require
 from pagemoe.loader.build import ModelLoader
 from pagemoe.memory.machine import free_disk, nearest_existing
 from pagemoe.memory.needs import Workload
 from pagemoe.memory.plan import halvings
 from pagemoe.models.paged import PagedModel
 from pagemoe.models.restore import END_TOKENS, add_end_tokens
-from pagemoe.options import Recipe
+from pagemoe.options import Recipe, check_number
 from pagemoe.pager.errors import CorrectedData, PagemoeError, PlanError
 from pagemoe.seeds import derive_seed
 from pagemoe.training.accumulation import may_interleave
 from pagemoe.training.configured import rule_for
-from pagemoe.training.cost import DiskCost
+from pagemoe.training.cost import DiskCost, count_parameters
 from pagemoe.training.evaluation import on_device
 from pagemoe.training.run_writer import check_writable
 from pagemoe.training.selection import choose_experts
@@ -50,22 +54,30 @@ class TrainingRequest:
     source: str | os.PathLike[str]
     data: Sequence[Path]
     val_data: Sequence[Path] = ()
+    columns: Mapping[str, str] = field(default_factory=dict)
     out: Path
+    epochs: float | None = None  # in place of the recipe's steps
     settings: Mapping[str, Any]  # the fields of `Recipe` that the user gave
     model_options: Mapping[str, Any]  # keyword arguments of `build_paged`
     save_every: int | None = None
+    keep_best: bool = False
+    log_to: Sequence[str] = ()
     resume: bool = False
     parallel: ParallelContext = ALONE
 
 
 def recipe_for(source: str | os.PathLike[str], settings: Mapping[str, Any], options: Mapping[str, Any]) -> Recipe:
-    """A source that has adapters gives their rank and alpha as the defaults. `options` are the model's."""
-    for name in ("lora_rank", "lora_alpha"):
+    """A source that has adapters gives their rank, alpha and targets as the defaults. `options` are the model's."""
+    for name in ("lora_rank", "lora_alpha", "lora_targets"):
         if name in settings and settings.get("trainable") != "lora":  # or every weight would train
             raise PagemoeError(f"--{name.replace('_', '-')} needs --trainable lora; add that, or leave it out")
+    if settings.get("experts_top") and "experts" not in settings.get("lora_targets", "experts"):
+        raise PagemoeError("--experts-top chooses experts to train, but --lora-targets leaves them all out")
     continues = settings.get("trainable") == "lora"
     lora = lora_in(source, options.get("revision"), options.get("adapter")) if continues else None
-    inherited: dict[str, Any] = {"lora_rank": lora.rank, "lora_alpha": lora.alpha} if lora else {}
+    inherited: dict[str, Any] = {}
+    if lora is not None:
+        inherited = {"lora_rank": lora.rank, "lora_alpha": lora.alpha, "lora_targets": ",".join(lora.targets)}
     return Recipe(**{**inherited, **settings})
 
 
@@ -113,11 +125,14 @@ class TrainingSetup:
                 "held-out data": self.held_out and self.held_out.fingerprint,
                 "--dtype": str(self.loader.dtype),
                 "--save-every": request.save_every,
+                "--keep-best": request.keep_best,
                 **{"--" + name.replace("_", "-"): value for name, value in asdict(self.recipe).items()},
             }
         )
 
     def _prepare(self, request: TrainingRequest, date: str) -> None:
+        for dashboard in request.log_to:
+            require(dashboard, f"--log-to {dashboard}", dashboard)
         self.saved = _saved_run(request)
         self.notes: dict[str, Any] = dict(self.saved.training["notes"]) if self.saved else {}
         self.notes.setdefault("date", date)
@@ -126,6 +141,8 @@ class TrainingSetup:
             if self.saved
             else recipe_for(request.source, request.settings, request.model_options)
         )
+        if request.keep_best and not (request.val_data or self.recipe.val_split):
+            raise PagemoeError("--keep-best needs held-out data; add --val-split 0.05, or --val-data")
         self._options = _model_options(request, self.saved)
         self.loader = loader_for(request.source, self.recipe, self._options, self.parallel)
         self.tokenizer = self.loader.source.tokenizer()
@@ -133,6 +150,10 @@ class TrainingSetup:
         self._inherited_ends = run.manifest.training["notes"].get(END_TOKENS, []) if run else []
         self.cost = cost_of(self.loader, self.recipe)
         self.data, self.held_out = self._load_data()
+        if request.epochs is not None:
+            check_number("--epochs", request.epochs, positive=True)
+            rows = math.ceil(round(request.epochs * len(self.data), 6))
+            self.recipe = replace(self.recipe, steps=max(1, -(-rows // self.recipe.batch_size)))
         self.recipe = _completed(self.recipe, self.loader.skeleton, len(self.data))
         self.steps_left = max(0, (self.recipe.steps or 0) - (self.saved.training["steps"] if self.saved else 0))
         self.saves = -(-self.steps_left // (request.save_every or self.steps_left or 1))
@@ -154,10 +175,21 @@ class TrainingSetup:
         trainer.claim(self.request.out)
         trainer.notes = {"position": 0} | self.notes | trainer.notes | {"recipe": asdict(self.recipe)}
         trainer.notes["chat_rules"] = _CHAT_RULES
-        if ends := sorted({*self._inherited_ends, *self.data.chats.end_tokens}):
+        if ends := sorted({*self._inherited_ends, *self.data.notes.end_tokens}):
             trainer.notes[END_TOKENS] = ends
             add_end_tokens(model, ends)
         return trainer
+
+    def parameters(self) -> tuple[int, int]:
+        """How many train, and how many there are."""
+        return count_parameters(self.loader)
+
+    def example(self) -> str:
+        return marked_example(self.data, self.tokenizer)
+
+    def run_bytes(self, cost: DiskCost) -> int:
+        """The most that the run folder holds at any moment."""
+        return cost.run_folder(self.saves + bool(self.saved)) + cost.run_folder(2) * self.request.keep_best
 
     def _sample(self, model: PagedModel) -> Iterator[dict[str, torch.Tensor]]:
         size, progress = self.recipe.micro_batch_size, self._phase("Choosing experts")
@@ -167,6 +199,8 @@ class TrainingSetup:
             progress(min(rows, start + size), rows)
 
     def _load_data(self) -> tuple[Dataset, Dataset | None]:
+        columns = Columns(self.request.columns)
+
         def load(paths: Sequence[Path]) -> Dataset:
             return load_dataset(
                 paths,
@@ -176,13 +210,15 @@ class TrainingSetup:
                 progress=self._phase("Reading data"),
                 now=datetime.fromisoformat(self.notes["date"]),
                 vocabulary=self.loader.pager.cache.planner.trunk.vocabulary,
+                columns=columns,
             )
 
         if self.request.val_data and self.recipe.val_split:
             raise PagemoeError("give either --val-data or --val-split, not both")
         data = load(self.request.data)
+        columns.check_all_found()
         if self.notes.setdefault("data", data.fingerprint) != data.fingerprint:
-            if self.saved and "chat_rules" not in self.notes and data.chats.corrections:
+            if self.saved and "chat_rules" not in self.notes and data.notes.corrections:
                 raise self._corrected(self.saved, data)
             raise PagemoeError(
                 f"this is not the data that {self.request.out} was trained on; to train on other data, "
@@ -193,7 +229,7 @@ class TrainingSetup:
         return data, load(self.request.val_data) if self.request.val_data else None
 
     def _corrected(self, saved: Manifest, data: Dataset) -> CorrectedData:
-        out, corrections = self.request.out, "; ".join(sorted(data.chats.corrections))
+        out, corrections = self.request.out, "; ".join(sorted(data.notes.corrections))
         defaults = asdict(Recipe())
         settings = {name: value for name, value in asdict(self.recipe).items() if value != defaults[name]}
         settings["steps"] = max(1, (self.recipe.steps or 0) - saved.training["steps"])
@@ -221,7 +257,7 @@ class TrainingSetup:
 
     def _shortage(self, cost: DiskCost) -> str | None:
         held = sum(record.size for record in self.saved.files.values()) if self.saved else 0
-        run = max(0, cost.run_folder(self.saves + bool(self.saved)) - held)
+        run = max(0, self.run_bytes(cost) - held)
         needs: dict[int, tuple[Path, int]] = {}
         for folder, size in ((self.loader.pager.cache.workdir(), cost.scratch), (self.request.out, run)):
             disk = nearest_existing(folder).stat().st_dev
@@ -274,9 +310,14 @@ def _completed(recipe: Recipe, skeleton: PreTrainedModel, rows: int) -> Recipe:
         "steps": steps,
         "warmup_steps": min(100, steps // 20),
         "lr": default_learning_rate(recipe, skeleton.get_input_embeddings().embedding_dim),
-        "balance_coef": getattr(skeleton.config, "router_aux_loss_coef", None) or 0.0,
+        "balance_coef": default_balance(getattr(skeleton.config, "router_aux_loss_coef", None) or 0.0),
     }
     return replace(recipe, **{name: value for name, value in defaults.items() if getattr(recipe, name) is None})
+
+
+def default_balance(declared: float) -> float:
+    """transformers applies a config's coefficient only on request, so some, like gpt-oss's 0.9, were never meant."""
+    return declared if declared <= 0.02 else 0.001
 
 
 def default_learning_rate(recipe: Recipe, width: int) -> float:

@@ -176,6 +176,6 @@ def test_long_examples_are_cut_or_dropped(load, show, make_tokenizer):
     records = [chat("q", "abcd"), chat("q", "abcde"), chat("q" * 50_000, "a"), chat("q", "a", "q" * 50_000, "b")]
     dataset = load(records, tokenizer, seq_len=7)
     assert show(dataset) == ["q</s>\n«abcd</s>»", "q</s>\n«abcde»", "q</s>\n«a</s>»"]
-    assert (dataset.truncated, dataset.dropped) == (2, 1)
+    assert (dataset.notes.truncated, dataset.notes.dropped) == (2, 1)
     with pytest.raises(PagemoeError, match="raise --seq-len"):
         load(records, tokenizer, seq_len=2)
