@@ -20,10 +20,12 @@ class DiskCost:
     @classmethod
     def of(cls, plan: Plan, trained: str, micro_batches: int, parallel: ParallelContext = ALONE) -> "DiskCost":
         """`trained` is the pool whose pages change: weights or adapters."""
-        training, experts = plan.workload.training, plan.pools["gradients"].count
+        training = plan.workload.training
         assert training is not None
-        size = {kind: experts * plan.pools[kind].nbytes for kind in (trained, "gradients", "state")}
-        spilled = {kind: total * plan.spills(kind) for kind, total in size.items()}
+        size = spilled = dict.fromkeys((trained, "gradients", "state"), 0)
+        if "gradients" in plan.pools:  # or no expert trains
+            size = {kind: plan.pools["gradients"].count * plan.pools[kind].nbytes for kind in size}
+            spilled = {kind: total * plan.spills(kind) for kind, total in size.items()}
         trunk, trunk_state = sum(spec.nbytes for spec in training.trunk), sum(map(training.state_bytes, training.trunk))
         trunk_gradients = trunk * plan.spill_trunk_gradients
         # Micro-batches that are interleaved add to an expert's gradient while it is in its slot.

@@ -42,8 +42,8 @@ def test_a_run_resumes_reopens_and_exports_with_its_targets(tmp_path, targets):
     assert manifest_of(run)["pagemoe_run"] == 2
     assert all(t.any() for (*_, name), t in saved_tensors(run).items() if "shared" in name and name.endswith("lora_B"))
 
-    assert cli("export", run, tmp_path / "adapter", "--adapter").status == 0
-    assert cli("export", run, tmp_path / "merged").status == 0
+    assert cli("export", run, "--out", tmp_path / "adapter", "--adapter").status == 0
+    assert cli("export", run, "--out", tmp_path / "merged").status == 0
     ids, paged = token_batch()["input_ids"], pagemoe.build_paged(run, "cpu")
     with torch.no_grad():
         found = paged(ids).logits
