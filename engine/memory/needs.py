@@ -175,10 +175,16 @@ class Trunk:
         if tokens * self.vocabulary > LOSS_CHUNK_ELEMENTS:
             loss = 10 * LOSS_CHUNK_ELEMENTS + 14 * min(self.vocabulary, LOSS_COLUMNS) * self.hidden
         if workload.training is None:
-            return self._inferring_bytes(workload) + scores + (loss if workload.scoring else 16 * self.vocabulary)
+            head = loss + 4 * self.checkpoint_bytes(tokens) if workload.scoring else 0
+            return max(self._inferring_bytes(workload) + scores, head) + 16 * self.vocabulary
         layer = self.layer_bytes(tokens)
         layer += max(2 * layer, tokens * self.mixing.recorded) + tokens * min(tokens, KEPT_MASK_KEYS) * self.itemsize
-        # A large tensor's gradient exists up to three times while autograd sums its parts.
+        # A large tensor's gradient exists twice while it is added or moved, and a tied one has two parts to sum.
         largest = max((spec.nbytes for spec in workload.training.trunk), default=0)
         update = min(32 * UPDATE_BLOCK_ELEMENTS, 8 * self.nbytes)
-        return self._checkpoints(workload) + layer + scores + loss + 3 * largest + update
+        return (
+            self._checkpoints(workload)
+            + max(layer + scores, loss + 8 * self.checkpoint_bytes(tokens))
+            + (2 + self.tied) * largest
+            + update
+        )
