@@ -104,11 +104,17 @@ def _words(work: str, model: Path, tokens: int, folder: Path) -> list[object]:
     return ["train", model, *sizes, *method, "--out", folder / f"run-{time.time_ns()}"]
 
 
-def measure(work: str, model: Path, folder: Path, tokens: int | None = None, *flags: str) -> dict[str, float]:
-    """In MiB: the `budget` that a refusal suggests, the plan's `estimate`, the `cache` in it, and the `peak`."""
+def measure(
+    work: str, model: Path, folder: Path, tokens: int | None = None, *flags: str, cold: bool = False
+) -> dict[str, float]:
+    """In MiB: the `budget` that a refusal suggests, the plan's `estimate`, the `cache` in it, and the `peak`.
+
+    A `cold` command compiles its kernels, as it does after an install.
+    """
     tokens = tokens or TOKENS[work]
     words = [sys.executable, __file__, "--child", *_words(work, model, tokens, folder), "--device", "cpu", *flags]
     environment = os.environ | {"XDG_CACHE_HOME": str(folder), "PAGEMOE_API_KEY": ""}
+    environment |= {"NUMBA_CACHE_DIR": str(folder / f"kernels-{time.time_ns()}")} if cold else {}
     with subprocess.Popen(list(map(str, words)), env=environment, stdout=subprocess.PIPE, text=True) as child:
         assert child.stdout is not None
         try:
@@ -173,11 +179,11 @@ def _models(options: argparse.Namespace) -> Iterator[tuple[str, Path, Path]]:
 
 
 def matrix(options: argparse.Namespace) -> None:
-    """Peak and budget in MiB, and the plan's estimate over the peak."""
+    """Peak and budget in MiB, and the plan's estimate over the peak. Every command compiles its kernels."""
     from common import print_table
 
     def cell(work: str, model: Path, folder: Path) -> str:
-        found = measure(work, model, folder)
+        found = measure(work, model, folder, cold=True)
         return f"{found['peak']:.0f} of {found['budget']}, {found['estimate'] / found['peak']:.2f}"
 
     rows = ([kind, *(cell(work, *places) for work in options.works)] for kind, *places in _models(options))

@@ -14,6 +14,7 @@ import click
 
 from pagemoe.cli.advice import with_continuing_command, with_fitting_command
 from pagemoe.kernels.cores import cores
+from pagemoe.memory import heap
 from pagemoe.pager.errors import CorrectedData, PagemoeError, PlanError
 
 _COMMANDS = (
@@ -68,6 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         os.environ.setdefault(name, value)
     if "torch" not in sys.modules:
         cores().keep_torch_to_quota()
+        heap.is_all_ours = True
         warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a model's text is Unicode, whatever the code page

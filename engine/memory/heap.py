@@ -13,6 +13,7 @@ import psutil
 from pagemoe.units import MIB
 
 _LEAST_GROWTH = 64 * MIB  # trimmed pages must be faulted in again, so a process that stays large is left alone
+is_all_ours = False  # the process is a command's, so all that it holds counts, a large tokenizer included
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from pagemoe.memory import heap
 from pagemoe.pager import early
 from pagemoe.pager.buffers import round_up
 from pagemoe.pager.errors import PagemoeError
@@ -40,10 +41,11 @@ class Machine:
         on_card = _free_on(device) if on_gpu and is_present(device) else _ABSENT_CARD_BYTES
         on_device = int(_less_margin(on_card, 512 * MIB) * share) if on_gpu else None
         ahead = early.current.stop() if early.current else 0  # the trunk and slots to be
-        # Whatever the process holds beyond this ceiling is the caller's own data.
         held = psutil.Process().memory_info().rss - ahead
         held += 0 if is_present(device) else _CUDA_RUNTIME_BYTES
-        runtime = min(round_up(held, 64 * MIB), 2 * GIB if on_gpu else 768 * MIB)
+        runtime = round_up(held, 64 * MIB)
+        if not heap.is_all_ours:  # whatever it holds beyond this ceiling is the caller's own data
+            runtime = min(runtime, 2 * GIB if on_gpu else 768 * MIB)
         host = int(_less_margin(free_ram() + ahead, 192 * MIB) * share) + runtime
         return cls(host, on_device, runtime, max(0, held - runtime))
 

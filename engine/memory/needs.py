@@ -7,6 +7,7 @@ from pagemoe.pager.header import Spec
 
 DEFAULT_CONTEXT = 2048
 SPARE_POSITIONS = 128  # that a GPU adds to a sequence's KV cache at a time
+BATCH_SPARE_POSITIONS = 64  # the same on a CPU, in a batch
 PASS_TOKENS = 8192  # of a prompt, that go through the layers together and so share each read of an expert
 SHORT_PASS_TOKENS = 512  # the same, in a model that makes whole matrices of scores
 SCAN_TOKENS = 512  # that a recurrent layer takes at once, except in training
@@ -19,6 +20,11 @@ UPDATE_BLOCK_ELEMENTS = 1 << 20  # weights that an optimiser widens at once
 OFFLOADS_IN_FLIGHT = 2  # checkpointed activations on their way to the host
 
 StateSpecs = Callable[[Spec], dict[str, Spec]]  # an optimiser's state for one tensor
+
+
+def lone_spare_positions(length: int) -> int:
+    """That a CPU adds at a time to the KV cache of a lone sequence. A window's `length` counts as 0."""
+    return max(256, length // 8)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,8 +85,18 @@ class LayerState:
     fixed: int = 0
     is_recurrent: bool = False  # that fixed state is all
 
+    @property
+    def forgets(self) -> bool:
+        """Whether an earlier length takes a snapshot, since it cannot be cut from a later one."""
+        return bool(self.window or self.fixed)
+
     def nbytes(self, tokens: int, sequences: int = 1) -> int:
         return sequences * self.fixed + self.per_token * min(tokens, sequences * self.window or tokens)
+
+    def spare_bytes(self, longest: int, sequences: int) -> int:
+        """The rows that the CPU's decoder holds ready. It has either a lone sequence or a batch."""
+        alone = lone_spare_positions(0 if self.window else longest)
+        return self.per_token * max(alone, sequences * BATCH_SPARE_POSITIONS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,6 +142,14 @@ class Trunk:
     def cache_per_token(self) -> int:
         """What each further token adds, once every window is full."""
         return sum(state.per_token for state in self.states if not state.window)
+
+    @property
+    def forgets(self) -> bool:
+        return any(state.forgets for state in self.states)
+
+    def spare_bytes(self, workload: Workload) -> int:
+        longest = workload.longest or workload.context // workload.sequences
+        return sum(state.spare_bytes(longest, workload.sequences) for state in self.states)
 
     def cache_bytes(self, tokens: int, sequences: int = 1) -> int:
         """The most that this many tokens take, however they are divided."""

@@ -172,8 +172,7 @@ class MemoryPlanner:
         if self.workload.context:
             copies = workload.snapshots * self.trunk.snapshot_bytes(workload.longest or workload.context)
             plan.rows.append(Row(CACHE, self.trunk.cache_bytes(workload.context, workload.sequences) + copies))
-        if self.workload.context and not self._on_cpu:
-            plan.rows.append(Row("decoding graphs", _GRAPH_BYTES + self.trunk.cache_per_token * SPARE_POSITIONS))
+            plan.rows.append(self._decoding(workload))
         if self.workload.training:
             self._place_trunk_training(plan)
             self._place_checkpoints(plan, workload)
@@ -188,6 +187,11 @@ class MemoryPlanner:
         plan.rows += map(plan.pool_row, self.pools)
         plan.host_limit, plan.device_limit, plan.least = self._host_limit, self._device_limit, self._least(plan)
         return plan
+
+    def _decoding(self, workload: Workload) -> Row:
+        if self._on_cpu:
+            return Row("spare cache rows", self.trunk.spare_bytes(workload))
+        return Row("decoding graphs", _GRAPH_BYTES + self.trunk.cache_per_token * SPARE_POSITIONS * workload.sequences)
 
     def _room(self, plan: Plan) -> int:
         return self._device_limit - plan.total("device") - self._bytes(plan.slots)

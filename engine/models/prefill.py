@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from pagemoe.checkpoint import internals
+from pagemoe.checkpoint import cache_layers, internals
 from pagemoe.memory.needs import NARROW_BLOCK, SCAN_TOKENS
 from pagemoe.models.paged import PagedModel
 from pagemoe.models.shells import Stack, with_descendant, with_forward
@@ -80,7 +80,7 @@ class Prefill:
 
     def chunked(self, model: PagedModel, arguments: dict[str, Any]) -> PagedModel:
         """The model to run a call of transformers' kind on: itself, unless the pass is long."""
-        if _length(arguments) <= NARROW_BLOCK or not any(s.window or s.is_recurrent for s in self._states):
+        if _length(arguments) <= NARROW_BLOCK or not self._trunk.forgets:
             return model
         if not _is_plain(model, arguments, _UNDERSTOOD | _LOSS) or not self.continues:
             return model
@@ -198,7 +198,7 @@ def _is_plain(model: PagedModel, arguments: dict[str, Any], understood: set[str]
     if torch.is_grad_enabled() or transforms_active():
         return False
     mask, cache = arguments.get("attention_mask"), internals.cache_in(arguments)
-    if not (mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)) or not internals.grows_by_itself(cache):
+    if not (mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)) or not cache_layers.grows_by_itself(cache):
         return False
     others = [value for name, value in arguments.items() if name not in understood]
     others += [getattr(model.config, name, None) for name in ("output_hidden_states", "output_attentions")]
@@ -260,14 +260,14 @@ def _attend(
     forward: Callable[..., Any], index: int, segment: Segment, hidden: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     cache = kwargs.get(internals.cache_argument(kwargs))
-    if cache is None or index >= len(cache.layers) or not internals.is_plain_window(layer := cache.layers[index]):
+    if cache is None or index >= len(cache.layers) or not cache_layers.is_plain_window(layer := cache.layers[index]):
         return forward(hidden, *args, **kwargs)
-    with internals.window_snapshots(layer, [length - segment.start for length in segment.snapshots]) as taken:
+    with cache_layers.window_snapshots(layer, [length - segment.start for length in segment.snapshots]) as taken:
         output = forward(hidden, *args, **kwargs)
     for snapshot, kept in zip(segment.snapshots.values(), taken, strict=True):
         snapshot[index] = kept
     if hidden.shape[1] > 1:  # the window is a view, which would keep all of the pass's keys alive
-        internals.compact_cache_layer(layer)
+        cache_layers.compact(layer)
     return output
 
 
@@ -292,7 +292,7 @@ def _scan(
         cut = {n: v[:, start:end] for n, v in kwargs.items() if isinstance(v, Tensor) and v.shape == (rows, length)}
         outputs.append(forward(hidden[:, start:end], *args, **kwargs | cut))
         if (snapshot := segment.snapshots.get(segment.start + end)) is not None:
-            snapshot[index] = internals.copy_cache_layer(kwargs[name].layers[index])
+            snapshot[index] = cache_layers.copy_of(kwargs[name].layers[index])
     return _joined(outputs)
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from pagemoe.checkpoint import internals
 from pagemoe.experts.module import experts_in
@@ -46,12 +47,13 @@ class Stack:
     def with_layers(self, model: nn.Module, layers: list[nn.Module]) -> Any:
         return with_descendant(model, self.name, nn.ModuleList(layers))
 
-    def first_alike(self, model: nn.Module) -> list[int]:
-        """For each layer, the first that is built as it is."""
+    def first_alike(self, model: PreTrainedModel) -> list[int]:
+        """For each layer, the first that is built as it is, and is given the same kind of mask and cache."""
         firsts: dict[Hashable, int] = {}
-        return [firsts.setdefault(_kind(layer), place) for place, layer in enumerate(self.layers(model))]
+        types = dict(enumerate(getattr(model.config.get_text_config(), "layer_types", None) or ()))
+        return [firsts.setdefault((types.get(n), _kind(layer)), n) for n, layer in enumerate(self.layers(model))]
 
-    def sample(self, model: nn.Module) -> Any:
+    def sample(self, model: PreTrainedModel) -> Any:
         """A model that is cheap to try things on: one layer of each kind runs, with no experts and no hooks."""
         sample = unhooked_copy(model).eval()
         for experts in _experts_in(sample):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from pagemoe.checkpoint import internals
+from pagemoe.checkpoint import cache_layers, internals
 from pagemoe.checkpoint.stored import StoredLayer
 from pagemoe.kernels.precision import needs_widening
 from pagemoe.memory.needs import NARROW_BLOCK, LayerState, Mixing, Trunk
@@ -84,7 +84,7 @@ def _try_out(model: PreTrainedModel, *, in_blocks: bool) -> tuple[tuple[LayerSta
         ids = torch.arange(start, start + _TOKENS, device="meta")[None]
         with torch.inference_mode(False), torch.no_grad(), internals.quiet(), meter:
             sample.base_model(input_ids=ids, position_ids=ids, use_cache=True, **internals.cache_keyword(cache))
-        passes.append((meter.take(), [internals.cache_layer_bytes(layer) for layer in cache.layers]))
+        passes.append((meter.take(), [cache_layers.bytes_of(layer) for layer in cache.layers]))
     (first, before), (second, after) = passes
     states = [_state(*sizes) for sizes in zip(cache.layers, before, after, strict=True)]
     for place, alike in enumerate(firsts):
@@ -106,11 +106,11 @@ def _try_out(model: PreTrainedModel, *, in_blocks: bool) -> tuple[tuple[LayerSta
 
 
 def _state(layer: Any, before: int, after: int) -> LayerState:
-    if window := internals.window_of(layer):
+    if (window := cache_layers.window_of(layer)) and cache_layers.is_plain_window(layer):
         rows = layer.keys.shape[-2] if after else 1
-        return LayerState(per_token=after // rows, window=window)
+        return LayerState(per_token=after // rows, window=window - 1)  # the next token will be the window's last
     growth, fixed = (after - before) // _TOKENS, max(0, 2 * before - after)
-    return LayerState(per_token=growth, fixed=fixed, is_recurrent=fixed > 0 and internals.keeps_no_keys(layer))
+    return LayerState(per_token=growth, fixed=fixed, is_recurrent=fixed > 0 and cache_layers.keeps_no_keys(layer))
 
 
 class _Meter(TorchFunctionMode):

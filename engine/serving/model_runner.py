@@ -11,7 +11,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from pagemoe.checkpoint import internals
+from pagemoe.checkpoint import cache_layers, internals
 from pagemoe.loader.model import PagedCausalLM
 from pagemoe.models.prefill import Segment, caching, inputs_of
 
@@ -63,8 +63,8 @@ class ModelRunner:
 def _complete_snapshots(segment: Segment) -> None:
     """One at the segment's end can be taken now. An earlier one is of no use if the pass left a layer out of it."""
     for length, snapshot in list(segment.snapshots.items()):
-        missing = internals.uncuttable_layers(segment.cache, snapshot)
-        if not internals.grows_by_itself(segment.cache) or (missing and length < segment.end):
+        missing = cache_layers.uncuttable(segment.cache, snapshot)
+        if not cache_layers.grows_by_itself(segment.cache) or (missing and length < segment.end):
             del segment.snapshots[length]
         else:
             snapshot |= missing

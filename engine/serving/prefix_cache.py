@@ -11,7 +11,7 @@ from functools import cached_property
 
 from transformers import Cache, PreTrainedTokenizerBase
 
-from pagemoe.checkpoint import internals
+from pagemoe.checkpoint import cache_layers
 from pagemoe.models.prefill import Snapshot
 
 _GENERATION_PROMPT = 64  # tokens, at most
@@ -30,8 +30,9 @@ class Prefix:
 
     @cached_property
     def can_be_cut(self) -> bool:
-        cache = self.cache
-        return cache is not None and internals.grows_by_itself(cache) and all(map(internals.can_be_cut, cache.layers))
+        if self.cache is None or not cache_layers.grows_by_itself(self.cache):
+            return False
+        return all(map(cache_layers.can_be_cut, self.cache.layers))
 
     def covers(self, tokens: list[int]) -> int:
         """How many of these tokens it can stand for."""
@@ -45,9 +46,9 @@ class Prefix:
 
     def fork(self, length: int) -> Cache | None:
         """A cache of the first `length` tokens, which can grow without changing this one."""
-        if not internals.grows_by_itself(self.cache):
+        if not cache_layers.grows_by_itself(self.cache):
             return copy.deepcopy(self.cache)
-        return internals.cache_prefix(self.cache, length, self.snapshots.get(length, {}))
+        return cache_layers.prefix_of(self.cache, length, self.snapshots.get(length, {}))
 
 
 class PrefixCache:
@@ -60,10 +61,9 @@ class PrefixCache:
         if not self._most or any(other.replaces(prefix) for other in self.kept):
             return
         self.kept = [other for other in self.kept if not prefix.replaces(other)]
-        if internals.grows_by_itself(
-            prefix.cache
-        ):  # its tensors may be views of larger ones, which nothing would count
-            cache = internals.cache_prefix(prefix.cache, len(prefix.tokens), {}, own=True)
+        if cache_layers.grows_by_itself(prefix.cache):
+            # Its tensors may be views of larger ones, which nothing would count.
+            cache = cache_layers.prefix_of(prefix.cache, len(prefix.tokens), {}, own=True)
             prefix = Prefix(prefix.tokens, cache, prefix.snapshots)
         self.kept = [*self.kept, prefix][-self._most :]
 

@@ -10,7 +10,7 @@ from itertools import accumulate, chain
 
 import torch
 
-from pagemoe.checkpoint import internals
+from pagemoe.checkpoint import cache_layers, internals
 from pagemoe.experts.module import experts_in
 from pagemoe.loader.model import PagedCausalLM
 from pagemoe.models.prefill import Segment
@@ -64,7 +64,7 @@ class Scheduler:
         self._in_pass: dict[Sequence, int] = {}
         self._paused: dict[Sequence, int] = {}  # a long pass, while others run between its layers
         self._resumed = 0.0
-        self._can_cut = not any(state.window or state.fixed for state in self._trunk.states)  # a cache, to any length
+        self._can_cut = not self._trunk.forgets  # a cache, to any length
         self._snapshots_within = True  # a pass, and not only at its end
         for module in experts_in(model) if interruptible else ():
             module.register_forward_pre_hook(self._check_wanted)
@@ -208,8 +208,8 @@ class Scheduler:
         if not self._can_cut:  # a system prompt that two have shared will come again
             shared = max((common_start(other.tokens, start) for other in (*in_use, *self._prefixes.kept)), default=0)
             sequence.marks |= {shared} if sequence.cached + _WORTH_A_SNAPSHOT <= shared < min(sequence.marks) else set()
-            if sequence.cached in sequence.marks and sequence.cached and internals.grows_by_itself(sequence.cache):
-                sequence.snapshots[sequence.cached] = internals.uncuttable_layers(sequence.cache)
+            if sequence.cached in sequence.marks and sequence.cached and cache_layers.grows_by_itself(sequence.cache):
+                sequence.snapshots[sequence.cached] = cache_layers.uncuttable(sequence.cache)
 
     def _should_wait(self, sequence: Sequence, work: dict[Sequence, int]) -> bool:
         """Whether this pass computes most of what is left of the prompt for another sequence, as with `n` choices."""
@@ -229,7 +229,7 @@ class Scheduler:
         def used() -> int:
             holders: list[Sequence | Prefix] = [*self.running, *kept]
             copies = (layer for holder in holders for each in holder.snapshots.values() for layer in each.values())
-            return self._cost(holders) + sum(map(internals.cache_layer_bytes, copies))
+            return self._cost(holders) + sum(map(cache_layers.bytes_of, copies))
 
         while (nbytes := used()) > room:
             if kept:

@@ -5,7 +5,6 @@ from typing import Any
 
 from pagemoe.chat.prompts import Prompts
 from pagemoe.checkpoint.writing import Progress
-from pagemoe.decode.cpu.runner import BATCH_SPARE_POSITIONS
 from pagemoe.decode.warm_start import remember, warm_up
 from pagemoe.loader.build import ModelLoader
 from pagemoe.memory.needs import Workload
@@ -99,9 +98,8 @@ def _crowds(loader: ModelLoader, limits: Limits) -> bool:
 
 
 def _workload(limits: Limits) -> Workload:
-    """One context more than the caches and their room to grow, since a sequence exists twice while it is copied."""
-    spare = limits.context + limits.batch * BATCH_SPARE_POSITIONS
-    tokens, context = max(limits.pass_tokens, limits.long_tokens), limits.cache_tokens + spare
+    """One context more than the caches, since a sequence exists twice while it is copied."""
+    tokens, context = max(limits.pass_tokens, limits.long_tokens), limits.cache_tokens + limits.context
     return Workload(
         tokens=tokens, context=context, sequences=limits.batch + 1, snapshots=limits.snapshots, longest=limits.context
     )

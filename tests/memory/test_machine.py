@@ -6,7 +6,7 @@ import torch
 
 from pagemoe.memory import machine
 from pagemoe.pager.errors import PagemoeError
-from pagemoe.units import GIB
+from pagemoe.units import GIB, MIB
 
 
 def headroom(root, groups, files):
@@ -73,3 +73,12 @@ def test_a_soft_cgroup_limit_counts_too(tmp_path):
     files = version_2("a", 1000, 100) | {"a/memory.high": "600\n"} | version_2("b", "max", 0) | {"b/memory.high": "max"}
     assert headroom(tmp_path, "0::/a\n", files) == [930, 530]
     assert headroom(tmp_path, "0::/b\n", files) == []
+
+
+@pytest.mark.parametrize(("is_command", "runtime"), [(False, 768 * MIB), (True, GIB)])
+def test_a_command_counts_all_that_it_holds_and_a_library_leaves_out_its_callers_data(is_command, runtime, monkeypatch):
+    process = SimpleNamespace(memory_info=lambda: SimpleNamespace(rss=GIB))
+    monkeypatch.setattr(machine.psutil, "Process", lambda: process)
+    monkeypatch.setattr(machine.heap, "is_all_ours", is_command)
+    found = machine.Machine.measure(torch.device("cpu"))
+    assert (found.runtime, found.foreign) == (runtime, GIB - runtime)

@@ -29,7 +29,8 @@ BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "peak_
 )
 def test_the_peak_is_within_the_suggested_budget_and_near_the_estimate(kind, work, tokens, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    found = BENCHMARK["measure"](work, BENCHMARK["write_model"](kind, tmp_path / "model"), tmp_path, tokens)
+    model = BENCHMARK["write_model"](kind, tmp_path / "model")
+    found = BENCHMARK["measure"](work, model, tmp_path, tokens, cold=work == "generate")
     shutil.rmtree(tmp_path)
     assert found["estimate"] / 1.5 <= found["peak"] <= found["budget"]
 

@@ -41,7 +41,8 @@ def test_as_many_take_turns_as_the_memory_allows():
     found = [plan(host=size * GIB, micro_batches=8) for size in (10, 14, 24)]
     assert [each.together for each in found] == [1, 2, 8]
     assert min(layers_in(found[1])) >= 1
-    single, costs = DiskCost.of(plan(), "weights", 1), [DiskCost.of(each, "weights", 8) for each in found[1:]]
+    single = DiskCost.of(plan(host=24 * GIB), "weights", 1)
+    costs = [DiskCost.of(each, "weights", 8) for each in found[1:]]
     assert [cost.per_step - single.per_step for cost in costs] == [3 * LAYERS * LAYER * 9 * MIB, 0]
 
 

@@ -10,7 +10,17 @@ import pagemoe
 from pagemoe.checkpoint import internals
 from pagemoe.memory import needs
 from pagemoe.models import attention, prefill
-from support import FAMILIES, assert_same_bits, assert_within, load_stock, paged_gradients, save_stock, token_batch
+from pagemoe.models.sizing import measure_trunk
+from support import (
+    FAMILIES,
+    assert_same_bits,
+    assert_within,
+    load_stock,
+    paged_gradients,
+    save_stock,
+    tiny_config,
+    token_batch,
+)
 
 LENGTH = 150
 
@@ -79,14 +89,30 @@ def test_training_and_scoring_match_stock_with_no_whole_matrix_of_scores(folder,
     assert_within((scored, trained, paged_gradients(paged)), (expected, expected, gradients), 2e-5)
 
 
-def test_the_plan_knows_what_each_layer_keeps(folder):
-    paged = pagemoe.build_paged(folder, "cpu", max_context=LENGTH)
-    with torch.no_grad():
-        cache = internals.cache_in(paged(token_batch(rows=1, length=LENGTH)["input_ids"], use_cache=True))
+def held_by(cache):
     values = [value for layer in cache.layers for value in vars(layer).values()]
     values += [item for value in values if isinstance(value, dict) for item in value.values()]
-    held = sum(value.untyped_storage().nbytes() for value in values if torch.is_tensor(value) and value.dim())
-    assert paged.pager.cache.planner.plan.cache_bytes == held
+    return sum(value.untyped_storage().nbytes() for value in values if torch.is_tensor(value) and value.dim())
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@torch.no_grad()
+def test_the_plan_knows_what_each_layer_keeps_and_the_rows_that_decoding_adds(folder, rows):
+    paged, ids = pagemoe.build_paged(folder, "cpu", max_context=LENGTH + 1), token_batch(0, rows, LENGTH)["input_ids"]
+    cache, planner = internals.cache_in(paged(ids, use_cache=True)), paged.pager.cache.planner
+    prefilled = held_by(cache)
+    assert prefilled == planner.trunk.cache_bytes(rows * LENGTH, rows)
+    paged(ids[:, :1], **internals.cache_keyword(cache))
+    spare = next(row.device for row in planner.plan.rows if row.label == "spare cache rows")
+    assert held_by(cache) - prefilled == spare > 0 and prefilled <= planner.plan.cache_bytes
+
+
+def test_layers_that_only_the_config_tells_apart_are_each_measured():
+    skeleton = internals.build_skeleton(tiny_config("gpt_oss"), torch.float32)
+    for layer in skeleton.model.layers:
+        layer.self_attn.sliding_window = layer.self_attn.layer_type = layer.attention_type = None
+    internals.strip_experts(skeleton)
+    assert [state.window for state in measure_trunk(skeleton, [], torch.device("cpu")).states] == [3, 0]
 
 
 @pytest.mark.parametrize("name", ["sliding", "gpt_oss"])

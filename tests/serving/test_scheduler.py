@@ -11,8 +11,7 @@ from serving_support import drain, random_prompt, reply_of, stock_tokens, submit
 from training_support import cli, text_file, train_words
 
 import pagemoe
-from pagemoe.checkpoint import internals
-from pagemoe.decode.cpu import runner as fused
+from pagemoe.checkpoint import cache_layers
 from pagemoe.experts.layer import ExpertLayer
 from pagemoe.pager.errors import PagemoeError, PlanError
 from pagemoe.serving.scheduler import Busy, Scheduler
@@ -128,8 +127,8 @@ def test_a_full_cache_makes_sequences_wait_or_step_back_and_stays_in_the_plan(ti
         service.scheduler.step()
         peak, held = max(peak, cache_bytes(service, spare_rows=False)), max(held, cache_bytes(service))
     assert 48 * per_token < peak <= 64 * per_token and service.scheduler.totals["preemptions"]
-    planned = 64 + 48 + 4 * fused.BATCH_SPARE_POSITIONS
-    assert held <= planned * per_token
+    planned = 64 + 48
+    assert held <= plan.cache_bytes + planner.trunk.spare_bytes(plan.workload)
     assert planner.plan is plan and {row.label: row.device for row in plan.rows}["KV cache"] == planned * per_token
     for seed, sequence in enumerate(sequences):
         assert reply_of(sequence) == stock_tokens(tiny, random_prompt(10, seed), 30, suppress_tokens=[256])
@@ -144,7 +143,7 @@ def test_recurrent_states_and_their_snapshots_stay_in_the_plan(tmp_path, open_se
         holders = [*service.scheduler.running, *service.scheduler._prefixes.kept]
         layers = [layer for holder in holders for layer in holder.cache.layers]
         layers += [layer for holder in holders for each in holder.snapshots.values() for layer in each.values()]
-        peak = max(peak, sum(map(internals.cache_layer_bytes, layers)))
+        peak = max(peak, sum(map(cache_layers.bytes_of, layers)))
     planner = service.model.pager.cache.planner
     assert 4 * planner.trunk.states[0].fixed < peak <= planner.plan.cache_bytes
 

@@ -17,12 +17,12 @@ from pagemoe.decode.describe.decoder import describe
 from pagemoe.decode.watch import watch
 from pagemoe.kernels import selfcheck
 from pagemoe.kernels.matrix import KINDS, cpu_kernels
+from pagemoe.memory.needs import BATCH_SPARE_POSITIONS
 from pagemoe.models.paged import PagedModel
 
 if TYPE_CHECKING:  # it imports Numba
     from pagemoe.decode.cpu.step import Step
 
-BATCH_SPARE_POSITIONS = 64  # fewer than a lone sequence gets, since every one in a batch holds them
 _MOST_SEQUENCES = 32  # of one cache. With more, a matrix library is the faster.
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pagemoe.checkpoint import cache_layers
 from pagemoe.decode.blocks import Attention, DeltaNet, LatentAttention, Mamba2, Mixer, ShortConvolution
+from pagemoe.memory.needs import lone_spare_positions
 
 Fields = tuple[int, int, int, int]  # one layer's state for one sequence, as the kernels read it
 
@@ -74,7 +75,7 @@ class KeyValues:
         self._start, self._stop, self._capacity = (
             0,
             length,
-            length + (spare or _spare_for(0 if self._slides else length)),
+            length + (spare or lone_spare_positions(0 if self._slides else length)),
         )
         self._stores = [tensor.new_empty((*tensor.shape[:2], self._capacity, tensor.shape[3])) for tensor in old]
         for store, tensor in zip(self._stores, old, strict=True):
@@ -86,10 +87,6 @@ class KeyValues:
     def _share(self, layer: Any, added: int) -> None:
         self._views = keys, values = [store.narrow(2, self._start, self._stop - self._start) for store in self._stores]
         cache_layers.set_keys(layer, keys, values, added)
-
-
-def _spare_for(length: int) -> int:
-    return max(256, length // 8)
 
 
 class Recurrent:

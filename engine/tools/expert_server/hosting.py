@@ -68,9 +68,9 @@ def _plan(pager: ExpertPager, tokens: int, per_token: int) -> None:
     planner = pager.cache.planner
     queue = QUEUED_MESSAGES * _COPIES * per_token  # for each token that a call may have
     trunk = replace(planner.trunk, nbytes=MAX_HEADER_BYTES, vocabulary=0, score_heads=0, mixing=Mixing())
-    planner.trunk = replace(trunk, states=(LayerState(per_token=queue),))
-    smaller = [({"max_context": n}, Workload(tokens=n, context=n)) for n in halvings(tokens, least=64)]
-    planner.adopt(Workload(tokens=tokens, context=tokens), smaller)
+    planner.trunk = replace(trunk, states=(LayerState(fixed=queue),))
+    smaller = [({"max_context": n}, Workload(tokens=n, context=n, sequences=n)) for n in halvings(tokens, least=64)]
+    planner.adopt(Workload(tokens=tokens, context=tokens, sequences=tokens), smaller)
 
 
 def _warm_up(pager: ExpertPager, progress: Progress | None) -> None:
