@@ -4,6 +4,7 @@ import argparse
 import faulthandler
 import os
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -123,6 +124,7 @@ CASES: dict[str, tuple[Callable[..., str], dict[str, object]]] = {
 @contextmanager
 def sending_signals() -> Iterator[Callable[[Work, float], bool]]:
     """Yields a function that runs work with a SIGINT due after so many seconds, and says if it was cut short."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     words = [sys.executable, "-S", "-c", _SENDER, str(os.getpid())]
     with subprocess.Popen(words, stdin=subprocess.PIPE, bufsize=0) as sender:
 
