@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from pagemoe.distributed.start import distribute
     from pagemoe.experts.moe import PagedMoE
     from pagemoe.experts.standalone import PagedExperts
+    from pagemoe.integrations.trainers import paged_trainer
     from pagemoe.loader.build import build_paged
     from pagemoe.models.creation import create
     from pagemoe.options import LoraConfig, TrainConfig
@@ -31,6 +32,7 @@ __all__ = [
     "create",
     "distribute",
     "load_tokenizer",
+    "paged_trainer",
 ]
 
 # Importing torch and transformers takes seconds, which `pagemoe --help` should not pay.
@@ -48,6 +50,7 @@ _HOMES = {
     "create": "models.creation",
     "distribute": "distributed.start",
     "load_tokenizer": "checkpoint.source",
+    "paged_trainer": "integrations.trainers",
 }
 
 

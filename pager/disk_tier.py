@@ -71,6 +71,9 @@ class DiskTier:
         """Return a page to its layer's origin. Its place in the scratch file is kept for its next write."""
         self._current.pop(key, None)
 
+    def current(self, key: Key) -> Origin | None:
+        return self._current.get(key)
+
     def redirect(self, key: Key, origin: Origin) -> None:
         self._current[key] = origin
 

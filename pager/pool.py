@@ -16,7 +16,7 @@ from pagemoe.pager.copy_engine import CopyEngine
 from pagemoe.pager.disk_tier import DiskTier, LayerPages
 from pagemoe.pager.host_cache import HostCache
 from pagemoe.pager.layout import Key, Tensors
-from pagemoe.pager.origins import Origin
+from pagemoe.pager.origins import Origin, StoredPage
 from pagemoe.pager.page_table import PageTable
 from pagemoe.pager.slots import Slot, allocate_slots, drain
 from pagemoe.pager.stats import Counters
@@ -254,6 +254,12 @@ class Pool:
         self.discard(key)
         self.store.redirect(key, origin)
         self._bump(key)
+
+    def saved_origin(self, key: Key) -> StoredPage | None:
+        """Where a changed page is in a save, if it has not changed since. No later change is written there."""
+        dirty = key in self.table.dirty or (self._host is not None and key in self._host.table.dirty)
+        origin = self.store.current(key)
+        return origin if isinstance(origin, StoredPage) and not dirty else None
 
     def discard(self, key: Key) -> None:
         """Forget a page's changes without writing them."""

@@ -15,7 +15,9 @@ FORMAT_VERSION = 2  # for a run that holds an adapter or chose LoRA's targets; a
 MANIFEST_FILE, PAGES_FOLDER, METRICS_FILE = "pagemoe-run.json", "pages", "metrics.jsonl"
 ADAPTER_FOLDER = "adapter"
 MARKER_FILE, LOCK_FILE = ".pagemoe-run", ".lock"  # the marker claims a folder before its first save
-MODEL_KINDS = ("weights", "adapters", "trunk")  # the rest, "state" and "trunk-state", only resuming needs
+MODEL_KINDS = ("weights", "adapters", "trunk")  # only resuming needs the other kinds
+REFERENCE_TRUNK = "reference-trunk"
+OWN_TOKENIZER = "own_tokenizer"  # in `training`: the run's tokenizer files replace the source's
 
 
 @dataclass(frozen=True, kw_only=True)

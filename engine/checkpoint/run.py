@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from pagemoe.checkpoint.manifest import MODEL_KINDS, PAGES_FOLDER, FileRecord, read_manifest
+from pagemoe.checkpoint.folder import TOKENIZER_FILES, small_files
+from pagemoe.checkpoint.manifest import MODEL_KINDS, OWN_TOKENIZER, PAGES_FOLDER, FileRecord, read_manifest
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.reader import StoredTensor, TensorFile
 
@@ -21,6 +22,11 @@ class Run:
             except PagemoeError:
                 if read_manifest(folder).save == self.manifest.save:
                     raise
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """None, unless it was trained with another tokenizer than its source's."""
+        own = small_files(self.folder, TOKENIZER_FILES) if self.manifest.training.get(OWN_TOKENIZER) else []
+        return {path.name: path.read_bytes() for path in own}
 
     def files(self, kind: str) -> list[tuple[FileRecord, dict[str, StoredTensor]]]:
         return [

@@ -39,7 +39,9 @@ class Source:
         return [self.adapter.checksum] if self.adapter else []
 
     def tokenizer(self) -> Any:
-        """An adapter that brings a tokenizer was trained with it."""
+        """A run or an adapter that brings a tokenizer was trained with it."""
+        if self.run is not None and self.run.tokenizer_files():
+            return folders.load_tokenizer(self.run.folder, self.checkpoint.config)
         if self.adapter is not None and self.adapter.tokenizer_files:
             return folders.load_tokenizer(self.adapter.folder, self.checkpoint.config)
         return folders.load_tokenizer(self.checkpoint.folder)

@@ -24,6 +24,8 @@ from pagemoe.pager.pool import Pool
 from pagemoe.pager.stats import Counters
 from pagemoe.pager.workers import Workers
 
+_KINDS = ("weights", "adapters", "gradients", "state", "reference")
+
 
 class ExpertCache:
     """It knows each layer's pages, and nothing of what they compute. Hold `in_use` around any use of a pool."""
@@ -37,9 +39,10 @@ class ExpertCache:
     ) -> None:
         self.workdir = partial(resolve_workdir, workdir)
         self._workers = Workers()
-        self.pools = {k: Pool(self._workers, self.workdir) for k in ("weights", "adapters", "gradients", "state")}
+        self.pools = {kind: Pool(self._workers, self.workdir) for kind in _KINDS}
         self.weights, self.adapters, self.state = self.pools["weights"], self.pools["adapters"], self.pools["state"]
         self.trained = self.adapters if trainable == "lora" else self.weights
+        self.reference = self.pools["reference"]  # a frozen copy of the trained pages, if a trainer compares with one
         self.gradients = GradientPages(self.pools["gradients"])
         self.trunk_counters = Counters()  # for the trunk's spilled gradients and optimiser state
         self.planner = Replanner(self._pages, budget, device)
@@ -104,6 +107,22 @@ class ExpertCache:
             self._frozen = False
             self.planner.invalidate()
         self.planner.begin_training()
+
+    def freeze(self) -> None:
+        """Plan no room for the experts' gradients, until some arrive."""
+        self._frozen = True
+        self.planner.invalidate()
+
+    @contextmanager
+    def reading_reference(self) -> Iterator[None]:
+        """Hold the cache, with the reference's pages in place of the trained ones. Forward passes only."""
+        with self.in_use():
+            usual = self.weights, self.adapters
+            self.weights, self.adapters = (self.reference if pool is self.trained else pool for pool in usual)
+            try:
+                yield
+            finally:
+                self.weights, self.adapters = usual
 
     def inputs_of(self, layer: int) -> list[Pool]:
         """The pools whose pages a layer computes with."""
@@ -200,6 +219,8 @@ class ExpertCache:
             if state := workload.training.state:
                 sizes = (_state_layout(layer.layout, state).nbytes for layer in self.trained.layers.values())
                 pages["state"] = Pages(sum(counts), max(sizes))
+        if self.reference.layers:
+            pages["reference"] = Pages(experts, self.reference.slot_bytes, per_layer)
         return pages
 
 

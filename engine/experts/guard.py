@@ -86,7 +86,8 @@ class OptimizerGuard:
             way = "use" if self.paged() is None else "also step the model's"
             raise PagemoeError(
                 f"{name} cannot see paged experts and would leave them untrained; {way} "
-                "pagemoe.PagedAdamW or pagemoe.PagedAdafactor, or freeze the experts with requires_grad_(False)"
+                "pagemoe.PagedAdamW or pagemoe.PagedAdafactor, or freeze the experts with requires_grad_(False); "
+                "pagemoe.paged_trainer makes the optimiser for a trainer of transformers or TRL"
             )
 
 

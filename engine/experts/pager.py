@@ -27,7 +27,7 @@ class ExpertPager:
 
     def __init__(self, cache: ExpertCache, *, frozen_trunk: bool = False) -> None:
         """`frozen_trunk` says that training would have to change trunk weights that are quantised."""
-        self.cache, self._frozen_trunk = cache, frozen_trunk
+        self.cache, self.frozen_trunk = cache, frozen_trunk
         self.layers: dict[int, ExpertLayer] = {}
         self.dispatchers: dict[int, Dispatcher] = {}  # each is that layer itself, or a wrapper around it
         self.parallel = ALONE
@@ -111,7 +111,7 @@ class ExpertPager:
                 f"these experts are quantised to {format.name}, which is too coarse to hold a gradient step; "
                 "train LoRA adapters (--trainable lora), or start from a dense checkpoint"
             )
-        if self._frozen_trunk:
+        if self.frozen_trunk:
             raise PagemoeError(
                 "this model's trunk is quantised, which is too coarse to hold a gradient step; "
                 "train LoRA adapters (--trainable lora), or start from a dense checkpoint"

@@ -166,7 +166,8 @@ class ModelLoader:
             lora=self.lora,
             adapter=self.adapter,
             identity=self.source.identity,
-            from_run=self.source.run is not None,
+            run_folder=run.folder.resolve() if run else None,
+            tokenizer_files=run.tokenizer_files() if run else {},
             pristine={
                 n: version_of(t) for n, t in (*model.named_parameters(), *model.named_buffers()) if not is_adapter(n)
             },

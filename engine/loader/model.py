@@ -20,6 +20,7 @@ from pagemoe.decode.graphs.runner import GraphDecoding
 from pagemoe.decode.warm_start import warm_up
 from pagemoe.experts.balance import recording, router_losses
 from pagemoe.experts.step import RouterRecord
+from pagemoe.loader import peft_models, plain_trainers
 from pagemoe.loader.checks import check_positions, finite_scores
 from pagemoe.models.export import export_model
 from pagemoe.models.loss import IGNORED, Head, LossOutput, summed_loss, targets_of
@@ -46,9 +47,23 @@ class PagedCausalLM(PagedModel, internals.NeverCompiled):
     def prefill(self) -> Prefill:
         return Prefill(self)
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], *, max_shard_size: int | str = "5GB") -> None:
+    def save_pretrained(
+        self,
+        save_directory: str | os.PathLike[str],
+        *,
+        max_shard_size: int | str = "5GB",
+        state_dict: None = None,
+        is_main_process: bool = True,
+    ) -> None:
         """Stream a standard checkpoint, with any adapters merged, into a new or empty folder."""
-        base = export_model(self, Path(save_directory), max_shard_size=max_shard_size)
+        if state_dict is not None:
+            raise PagemoeError("a paged model saves its own weights, so save_pretrained takes no state_dict")
+        if not is_main_process:
+            return
+        if self.provenance.peft_configs:
+            return peft_models.save_adapter(self, super().save_pretrained, save_directory)
+        with plain_trainers.folder_to_export_to(self, Path(save_directory)) as folder:
+            base = export_model(self, folder, max_shard_size=max_shard_size)
         if base is not None:
             warnings.warn(f"this model's experts are quantised, so the export holds {base}", stacklevel=2)
 
@@ -57,6 +72,43 @@ class PagedCausalLM(PagedModel, internals.NeverCompiled):
             self.fused_decoding.prepare(self)
             warm_up(self)
             return super().generate(*args, **kwargs)
+
+    def hidden_states(self, **arguments: Any) -> tuple[Any, Head]:
+        """The backbone's output, in a pass that is planned as one with labels, and what makes logits of it."""
+        self.pager.cache.check_process()
+        arguments |= {"use_cache": False, "return_dict": True}
+        with interrupts.Deferred(), precision_for(self.get_input_embeddings().weight):
+            _make_room(self, arguments | {"labels": True}, tokens_in(arguments))
+            output = self.prefill.chunked(self, arguments).base_model(**arguments)
+        return output, Head(self, type(self).forward.__wrapped__, output)
+
+    # Neither transformers' Trainer nor PEFT has a hook for a model, so it notices them in the calls that they make.
+
+    @property
+    def accepts_loss_kwargs(self) -> bool:
+        plain_trainers.check_new_trainer(self)
+        return vars(self).get("accepts_loss_kwargs", getattr(super(), "accepts_loss_kwargs", True))
+
+    @accepts_loss_kwargs.setter
+    def accepts_loss_kwargs(self, accepts: bool) -> None:
+        vars(self)["accepts_loss_kwargs"] = accepts
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        plain_trainers.check_resumed_weights(self, state_dict)
+        return super().load_state_dict(state_dict, *args, **kwargs)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        peft_models.notice_peft(self)
+        return super().named_modules(*args, **kwargs)
+
+    def named_children(self) -> Any:
+        peft_models.notice_peft(self)
+        return super().named_children()
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if name == "peft_config":
+            peft_models.release(self)
 
 
 def paged_class(stock: type[PreTrainedModel]) -> type:

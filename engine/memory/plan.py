@@ -29,6 +29,7 @@ _LABELS = {
     "adapters": "expert adapters",
     "gradients": "expert gradients",
     "state": "expert optimiser state",
+    "reference": "reference experts",
 }
 
 

@@ -143,13 +143,14 @@ def base_trunk(model: PagedModel) -> dict[str, Tensor]:
     """A quantised weight is a blank here, which `merged_trunk_tensor` replaces."""
     if model.pager.parallel.expert_parallel > 1:
         raise PagemoeError("this rank holds only some experts; save a run with Trainer.save, and export that")
-    for module in experts_in(model):
+    listed = {module: module.pages_in_state_dict for module in experts_in(model)}
+    for module in listed:
         module.pages_in_state_dict = False
     try:
         return with_blanks(model, {name: t for name, t in distinct_state(model).items() if not is_adapter(name)})
     finally:
-        for module in experts_in(model):
-            module.pages_in_state_dict = True
+        for module, was in listed.items():
+            module.pages_in_state_dict = was
 
 
 def check_only_adapted(model: PagedModel) -> LoraConfig:

@@ -185,7 +185,7 @@ def _original(model: PagedModel, folder: Path) -> dict[str, Any] | None:
     """Where the unquantised weights are, so that an adapter trained on the store can be merged into them."""
     origin = model.provenance
     checkpoint = origin.checkpoint
-    if origin.from_run or origin.adapter or checkpoint.format or isinstance(checkpoint, OwnLayout):
+    if origin.run_folder or origin.adapter or checkpoint.format or isinstance(checkpoint, OwnLayout):
         return None
     if checkpoint.store is None:
         return asdict(source_record(folder, checkpoint, origin.hub_id, identify(checkpoint)))

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import nn
 
 from pagemoe.checkpoint import internals
-from pagemoe.checkpoint.folder import Checkpoint
+from pagemoe.checkpoint.folder import TOKENIZER_FILES, Checkpoint
 from pagemoe.experts.module import experts_in
 from pagemoe.experts.pager import ExpertPager
 from pagemoe.models.peft_adapter import PeftAdapter
@@ -32,7 +33,9 @@ class Provenance:
     lora: LoraConfig | None
     adapter: PeftAdapter | None = None
     identity: dict[str, Any] | None = None  # of the checkpoint's files, once known
-    from_run: bool = False
+    run_folder: Path | None = None
+    tokenizer_files: dict[str, bytes] = field(default_factory=dict)  # of one that it was trained with, by name
+    peft_configs: list[Any] = field(default_factory=list)  # of the adapters that PEFT itself has put in
     # Each trunk tensor's version counter as the checkpoint gave it. A save keeps those that have moved on.
     pristine: dict[str, int] = field(default_factory=dict)
 
@@ -42,7 +45,9 @@ class Provenance:
 
     def small_files(self) -> dict[str, bytes]:
         files = self.checkpoint.small_files()
-        return self.adapter.source.over(files) if self.adapter else files
+        files = self.adapter.source.over(files) if self.adapter else files
+        stale = TOKENIZER_FILES if self.tokenizer_files else ()
+        return {name: content for name, content in files.items() if name not in stale} | self.tokenizer_files
 
 
 class PagedModel(Stock):

@@ -19,7 +19,7 @@ from pagemoe.pager.spill_file import copy_rows
 
 Pagers = Mapping[int, ExpertPager]  # by their numbers in a run
 END_TOKENS = "end_tokens"  # in a run's notes
-_MODEL_PAGES = ("weights", "adapters")
+MODEL_PAGES = ("weights", "adapters")
 
 
 def restore_source(run: Run, model: PagedModel) -> None:
@@ -44,7 +44,7 @@ def add_end_tokens(model: PagedModel, tokens: list[int]) -> None:
 
 def restore_experts(run: Run, pager: ExpertPager) -> None:
     """The experts alone, for a process that has no trunk."""
-    restore_pages(run, _as_built(run, pager), _MODEL_PAGES)
+    restore_pages(run, _as_built(run, pager), MODEL_PAGES)
 
 
 def restore_pages(run: Run, pagers: Pagers, kinds: tuple[str, ...]) -> None:
@@ -78,7 +78,7 @@ def restore_module(
     saved = {name: tensor for name, tensor in saved.items() if not name.startswith(towers)}  # older runs copied them
     for name in saved.keys() | {name for name in view.changed() if view.built is None or name.startswith(WRAPPER)}:
         check_match(run, name, saved.get(name), targets.get(name))
-    restore_pages(run, pagers, _MODEL_PAGES)
+    restore_pages(run, pagers, MODEL_PAGES)
     on_change()
     for name, stored in saved.items():
         copy_rows(targets[name].detach(), stored)

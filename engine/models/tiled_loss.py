@@ -4,7 +4,7 @@ A tile has many rows and part of the vocabulary, so its products are efficient h
 gradients are summed in fp32, and the head's needs a sum only for the part in hand.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,17 +35,20 @@ class Squash:
 
 def tiled_loss(rows: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, squash: Squash) -> Tensor:
     """The sum over `rows`, each of which has a target."""
+    return _TiledLoss.apply(in_product_dtype(rows, weight), weight, bias, targets, squash)
+
+
+def in_product_dtype(rows: Tensor, weight: Tensor) -> Tensor:
     kind = rows.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
-    dtype = torch.float32 if needs_widening(dtype, rows.device) else dtype
-    return _TiledLoss.apply(rows.to(dtype), weight, bias, targets, squash)
+    return rows.to(torch.float32 if needs_widening(dtype, rows.device) else dtype)
 
 
 def _spans(length: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 
 
-class _Tiles:
+class Tiles:
     def __init__(self, rows: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, squash: Squash) -> None:
         self._rows, self._weight, self._bias, self._targets, self._squash = rows, weight, bias, targets, squash
         self.wide = at_least_fp32(rows.dtype)
@@ -81,6 +84,42 @@ class _Tiles:
         inside = columns.clamp(0, part.stop - part.start - 1)
         return inside, inside == columns
 
+    def minus_targets_(self, probabilities: Tensor, chunk: slice, part: slice) -> Tensor:
+        """The cross-entropy's gradient for a tile."""
+        columns, hit = self.places(chunk, part)
+        return probabilities.scatter_(1, columns, probabilities.gather(1, columns) - hit.to(self.wide))
+
+    def gradients(
+        self, wanted: Sequence[bool], derive: Callable[[Tensor, slice, slice], Tensor], factor: Tensor
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """Of the rows, the weight and the bias. `derive` turns a tile of logits into its gradient over `factor`."""
+        rows, weight, bias, squash = self._rows, self._weight, self._bias, self._squash
+        d_rows = torch.zeros_like(rows, dtype=self.wide) if wanted[0] else None
+        d_weight = torch.empty_like(weight) if wanted[1] else None
+        d_bias = torch.zeros_like(bias, dtype=self.wide) if bias is not None and wanted[2] else None
+        factor = factor * squash.scale  # applied to the fp32 sums, where it cannot underflow
+        with torch.autocast(rows.device.type, enabled=False):
+            for part, head in self.parts():
+                d_head = None if d_weight is None else self.buffer("sum", self.wide, *head.shape).zero_()
+                for chunk in self.chunks:
+                    logits, slopes = self.logits(chunk, part, head), None
+                    if squash.cap is not None:
+                        slopes = torch.square(logits, out=self.buffer("slopes", self.wide, *logits.shape))
+                        slopes.mul_(-(squash.cap**-2)).add_(1)
+                    d_logits = derive(logits, chunk, part)
+                    d_logits = d_logits if slopes is None else d_logits.mul_(slopes)
+                    if d_bias is not None:
+                        d_bias[part] += d_logits.sum(0)
+                    d_logits = self.cast("tile", d_logits, rows.dtype)
+                    if d_rows is not None:
+                        self.add_product("rows", d_rows[chunk], d_logits, head)
+                    if d_head is not None:
+                        self.add_product("part", d_head, d_logits.T, rows[chunk])
+                if d_weight is not None and d_head is not None:
+                    d_weight[part] = d_head.mul_(factor)
+        d_rows = None if d_rows is None else d_rows.mul_(factor).to(rows.dtype)
+        return d_rows, d_weight, None if d_bias is None or bias is None else d_bias.mul_(factor).to(bias.dtype)
+
     def add_product(self, name: str, total: Tensor, left: Tensor, right: Tensor) -> None:
         if total.dtype == left.dtype:
             total.addmm_(left, right)
@@ -92,7 +131,7 @@ class _Tiles:
 class _TiledLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, squash: Squash) -> Tensor:
-        tiles = _Tiles(rows, weight, bias, targets, squash)
+        tiles = Tiles(rows, weight, bias, targets, squash)
         totals = rows.new_full((len(rows), 1), -torch.inf, dtype=tiles.wide)  # each row's log-sum-exp
         picked = torch.zeros_like(totals)
         with torch.autocast(rows.device.type, enabled=False):
@@ -111,31 +150,9 @@ class _TiledLoss(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight, bias, targets, totals = ctx.saved_tensors
-        tiles, squash = _Tiles(rows, weight, bias, targets, ctx.squash), ctx.squash
-        d_rows = torch.zeros_like(rows, dtype=tiles.wide) if ctx.needs_input_grad[0] else None
-        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        d_bias = torch.zeros_like(bias, dtype=tiles.wide) if ctx.needs_input_grad[2] else None
-        factor = d_loss * squash.scale  # applied to the fp32 sums, where it cannot underflow
-        with torch.autocast(rows.device.type, enabled=False):
-            for part, head in tiles.parts():
-                d_head = None if d_weight is None else tiles.buffer("sum", tiles.wide, *head.shape).zero_()
-                for chunk in tiles.chunks:
-                    logits, (columns, hit) = tiles.logits(chunk, part, head), tiles.places(chunk, part)
-                    slopes = None
-                    if squash.cap is not None:
-                        slopes = torch.square(logits, out=tiles.buffer("slopes", tiles.wide, *logits.shape))
-                        slopes.mul_(-(squash.cap**-2)).add_(1)
-                    d_logits = logits.sub_(totals[chunk]).exp_()
-                    d_logits.scatter_(1, columns, d_logits.gather(1, columns) - hit.to(tiles.wide))
-                    d_logits = d_logits if slopes is None else d_logits.mul_(slopes)
-                    if d_bias is not None:
-                        d_bias[part] += d_logits.sum(0)
-                    d_logits = tiles.cast("tile", d_logits, rows.dtype)
-                    if d_rows is not None:
-                        tiles.add_product("rows", d_rows[chunk], d_logits, head)
-                    if d_head is not None:
-                        tiles.add_product("part", d_head, d_logits.T, rows[chunk])
-                if d_weight is not None and d_head is not None:
-                    d_weight[part] = d_head.mul_(factor)
-        d_rows = None if d_rows is None else d_rows.mul_(factor).to(rows.dtype)
-        return d_rows, d_weight, None if d_bias is None else d_bias.mul_(factor).to(bias.dtype), None, None
+        tiles = Tiles(rows, weight, bias, targets, ctx.squash)
+
+        def derive(logits: Tensor, chunk: slice, part: slice) -> Tensor:
+            return tiles.minus_targets_(logits.sub_(totals[chunk]).exp_(), chunk, part)
+
+        return *tiles.gradients(ctx.needs_input_grad, derive, d_loss), None, None

@@ -18,9 +18,9 @@ class BestRun:
         self.loss = math.inf
         self._trainer, self._held_out = trainer, held_out
         self._writer = RunWriter((out / BEST_FOLDER).resolve(), trainer.parallel)
+        self._writer.take_over()
         if (self._writer.folder / MANIFEST_FILE).exists():
             earlier = read_manifest(self._writer.folder)
-            self._writer.supersede(earlier)
             if resumed and (notes := earlier.training["notes"]).get("held_out") == held_out:
                 self.step, self.loss = earlier.training["steps"], notes["val_loss"]
 

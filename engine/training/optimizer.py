@@ -18,6 +18,7 @@ from pagemoe.experts.pager import ExpertPager
 from pagemoe.experts.parallel import ALONE, PARALLEL_ATTRIBUTE, ParallelContext
 from pagemoe.kernels.precision import at_least_fp32
 from pagemoe.kernels.rounding import Operand
+from pagemoe.loader.plain_trainers import warn_of_partial_clipping
 from pagemoe.memory.needs import Training
 from pagemoe.memory.plan import WINDOW
 from pagemoe.models.saved_view import SavedView
@@ -100,6 +101,7 @@ class PagedOptimizer(torch.optim.Optimizer):
             self.parallel.check_unreplicated(pager)
         self.share = self.parallel.share_trunk(trunk)
         self.expert_steps: list[dict[Key, int]] = [{} for _ in self.pagers]
+        self.undecayed: set[str] = set()  # tensors of an expert that weight decay leaves alone
         self.grad_norm: float | None = None  # of the last step, before clipping
         self.grad_scale = 1.0  # the next step multiplies every gradient by this
         self.diverged = False  # a step stopped half-way, so the weights are those of no step
@@ -135,13 +137,15 @@ class PagedOptimizer(torch.optim.Optimizer):
         self._check_not_diverged()
         for pager in self.pagers:
             pager.guard.check_whole()
+        if self.grad_norm is None:
+            warn_of_partial_clipping(self.pagers)
         with Deferred(whole=True), torch.no_grad():
             if closure or not self._reduced:
                 self.reduce_gradients()
             gradients = self._trunk_gradients()
             norm = self._norm(gradients)
             scale = self.grad_scale * self._clipping(norm)
-            stepped = list(chain(*self.parallel.gather(self._stepped_squares))) if self._in_backward else []
+            stepped = self._stepped_on_all_ranks()
             self.grad_norm = math.hypot(norm, math.sqrt(math.fsum(stepped)))
             if not math.isfinite(norm) and stepped:
                 self._diverge()
@@ -153,6 +157,11 @@ class PagedOptimizer(torch.optim.Optimizer):
                 self.share.step(partial(self._step_trunk, gradients, scale))
                 self.diverged = False
         return loss
+
+    def pending_norm(self) -> float:
+        """What the next `step` will report as `grad_norm`, if the gradients need no more reducing."""
+        with Deferred(), torch.no_grad():
+            return math.hypot(self._norm(self._trunk_gradients()), math.sqrt(math.fsum(self._stepped_on_all_ranks())))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         with Deferred():
@@ -216,6 +225,9 @@ class PagedOptimizer(torch.optim.Optimizer):
         own = math.fsum(torch.stack(squares).tolist()) if squares else 0.0
         return self.grad_scale * math.sqrt(math.fsum(self.parallel.gather(own)))
 
+    def _stepped_on_all_ranks(self) -> list[float]:
+        return list(chain(*self.parallel.gather(self._stepped_squares))) if self._in_backward else []
+
     def _clipping(self, norm: float) -> float:
         return 1.0 if self.max_grad_norm is None else min(1.0, self.max_grad_norm / (norm + 1e-6))
 
@@ -274,7 +286,8 @@ class PagedOptimizer(torch.optim.Optimizer):
             tensor.zero_()
         for name, grad in gradient.tensors.items():
             own = {k.removeprefix(name + "."): t for k, t in state.tensors.items() if k.startswith(name + ".")}
-            self._update(weights[name], grad, own, steps[key], self.param_groups[0], scale, f"{number} {key} {name}")
+            group = self.param_groups[0] | ({"weight_decay": 0.0} if name in self.undecayed else {})
+            self._update(weights[name], grad, own, steps[key], group, scale, f"{number} {key} {name}")
 
     def _update(
         self, tensor: Tensor, grad: Rows, state: Mapping[str, Rows], step: int, group: Any, scale: float, name: str

@@ -14,7 +14,9 @@ from pagemoe.checkpoint.manifest import (
     LOCK_FILE,
     MANIFEST_FILE,
     MARKER_FILE,
+    OWN_TOKENIZER,
     PAGES_FOLDER,
+    REFERENCE_TRUNK,
     FileRecord,
     Manifest,
     commit_manifest,
@@ -27,7 +29,7 @@ from pagemoe.experts.pager import ExpertPager
 from pagemoe.experts.parallel import ParallelContext
 from pagemoe.memory.plan import WINDOW
 from pagemoe.models.paged import PagedModel
-from pagemoe.models.restore import follow_save
+from pagemoe.models.restore import MODEL_PAGES, follow_save
 from pagemoe.models.saved_view import SavedView
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.files import sync_folder, write_durably
@@ -40,6 +42,7 @@ from pagemoe.training.optimizer import PagedOptimizer
 from pagemoe.training.run_contents import training_record, trunk_state
 
 _PAGE_KINDS = ("weights", "adapters", "state")
+NO_STATE = "no optimiser that it saved"  # in place of the state's layout
 Versions = dict[tuple[int, str], dict[Key, int]]  # by pager and kind
 
 
@@ -94,19 +97,31 @@ class RunWriter:
         self._resumed = True
         self._remove_unlisted()
 
-    def supersede(self, earlier: Manifest) -> None:
-        """Let the next save replace the folder's, of which it will keep nothing."""
-        self._foreign, self._number = False, earlier.save
+    def take_over(self, *, follow: bool = False) -> None:
+        """Let the next save replace any that is here. With `follow`, pagers then read from it, and no older one."""
+        self._number = read_manifest(self.folder).save if self._foreign else self._number
+        self._foreign, self._resumed = False, follow
 
-    def save(self, optimizer: PagedOptimizer, progress: dict[str, Any]) -> int:
+    def save(
+        self,
+        optimizer: PagedOptimizer,
+        progress: dict[str, Any],
+        *,
+        state: bool = True,
+        reference: Mapping[str, Rows] | None = None,
+    ) -> int:
+        """`reference` is the trunk of a reference model, which is then saved with its pages."""
         if self._foreign:
             raise PagemoeError(f"{self.folder} already holds a run; load it to continue, or save to another folder")
         # Even a failed save uses up its number: its manifest may have been committed before the failure.
         self._number += 1
-        versions = _versions_of(optimizer.view)
+        kinds = (_PAGE_KINDS if state else MODEL_PAGES) + (() if reference is None else ("reference",))
+        versions = _versions_of(optimizer.view, kinds)
         files, training = self._files_to_keep(versions), training_record(optimizer) | progress
+        training |= {} if state else {"optimizer": NO_STATE}
+        extras = {"trunk-state": trunk_state(optimizer) if state else {}, REFERENCE_TRUNK: reference or {}}
         with self._on_every_rank():
-            own = self._write_own(optimizer, versions, files)
+            own = self._write_own(optimizer, versions, files, extras)
         for theirs in self._parallel.gather({name: asdict(record) for name, record in own.items()}):
             files |= {name: FileRecord(**record) for name, record in theirs.items()}
         with self._on_every_rank():
@@ -116,7 +131,7 @@ class RunWriter:
         self._files, self._versions = files, versions
         if self._resumed:
             with self._parallel.together():  # on a network file system, removing a file takes it from its readers
-                follow_save(Run(self.folder), dict(enumerate(optimizer.pagers)), _PAGE_KINDS)
+                follow_save(Run(self.folder), dict(enumerate(optimizer.pagers)), kinds)
         self._remove_unlisted()
         return written
 
@@ -135,14 +150,18 @@ class RunWriter:
             raise
 
     def _write_own(
-        self, optimizer: PagedOptimizer, versions: Versions, kept: dict[str, FileRecord]
+        self,
+        optimizer: PagedOptimizer,
+        versions: Versions,
+        kept: dict[str, FileRecord],
+        extras: Mapping[str, Mapping[str, Rows]],
     ) -> dict[str, FileRecord]:
         files = self._write_pages(optimizer.pagers, versions, kept)
         if self._parallel.leads:
             tensors, changed = optimizer.view.tensors(), optimizer.view.changed()
             files |= self._write_tensors("trunk", {n: t for n, t in tensors.items() if t.requires_grad or n in changed})
-        if state := trunk_state(optimizer):
-            files |= self._write_tensors("trunk-state", state)
+        for kind, contents in extras.items():
+            files |= self._write_tensors(kind, contents) if contents else {}
         sync_folder(self.folder / PAGES_FOLDER)
         return files
 
@@ -162,6 +181,7 @@ class RunWriter:
         origin.identity = origin.identity or identify(origin.checkpoint)
         source = source_record(self.folder, origin.checkpoint, origin.hub_id, origin.identity)
         dtype = str(experts_in(model)[0].anchor.dtype).removeprefix("torch.")
+        manifest = replace(manifest, training=training | ({OWN_TOKENIZER: True} if origin.tokenizer_files else {}))
         return replace(manifest, source=source, dtype=dtype, lora=origin.lora, adapter=origin.adapter_checksum)
 
     def _write_pages(
@@ -223,13 +243,13 @@ class RunWriter:
                     path.unlink()
 
 
-def _versions_of(view: SavedView) -> Versions:
+def _versions_of(view: SavedView, kinds: tuple[str, ...] = _PAGE_KINDS) -> Versions:
     """The pages that this rank must save. With no checkpoint to fall back on, that is all of them."""
     found: Versions = {}
     for number, pager in enumerate(view.pagers):
         everything = all(pager is not model.pager for model in view.sourced)
         owned = [key for layer in pager.layers.values() for key in layer.keys(pager.parallel.owned(layer))]
-        for kind in _PAGE_KINDS:
+        for kind in kinds:
             versions, whole = pager.cache.pools[kind].versions, everything and kind == "weights"
             found[number, kind] = {key: versions.get(key, 0) for key in owned if whole or key in versions}
     return found
