@@ -60,9 +60,10 @@ class Deferred(ContextDecorator):
         _main.whole -= self._whole
         _main.depth -= 1
         if not _main.depth:
-            for number in reversed(_main.handlers):
+            for number in reversed(list(_main.handlers)):
                 if signal.getsignal(number) is _keep:  # a debugger may have put its own there meanwhile
                     signal.signal(number, _main.handlers[number])
+                    del _main.handlers[number]  # it may hold a model
             _raise_kept()
 
 

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # Tiny models gain nothing from threads, and spinning threads slow every other process.
 torch.set_num_threads(1)
 transformers.utils.logging.disable_progress_bar()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 
 
 def pytest_collection_modifyitems(items):

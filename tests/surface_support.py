@@ -332,7 +332,8 @@ def _ask_every_route(http):
     found, stream = {}, {"stream": True, "stream_options": {"include_usage": True}}
     calling = {"tools": _TOOLS, "max_tokens": 1, "logit_bias": {str(_CALL_TOKEN): 100}}
     for path, body in _BODIES.items():
-        cases = {"": {}, ", streamed": stream, ", too long": {"max_tokens": 999}, ", wrong model": {"model": "other"}}
+        long = {"prompt": "a" * 999} if "prompt" in body else {"messages": user("a" * 999)}
+        cases = {"": {}, ", streamed": stream, ", too long": long, ", wrong model": {"model": "other"}}
         cases |= {", with a call": calling, ", with a call, streamed": calling | stream} if "chat" in path else {}
         for case, changes in cases.items():
             found |= _answer(f"POST {path}{case}", http.post(path, json=body | changes))

@@ -42,7 +42,7 @@ def anchors(page):
 
 
 def flags_of(command):
-    return {flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")}
+    return {flag for each in command.params for flag in each.opts + each.secondary_opts if flag.startswith("--")}
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -93,7 +93,7 @@ def chat_model(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/trainers.md"])
 def test_the_python_examples_run(page, chat_model, granite, tmp_path, monkeypatch):
     """The examples of a page build on each other, so they run in order and share their names."""
     monkeypatch.chdir(tmp_path)

@@ -28,7 +28,7 @@ class ReplyFormat:
     before_calls: str = ""
     many_calls: bool = True  # in one reply
     stops: tuple[str, ...] = ()  # tokens that end a turn, besides the one that follows a plain reply
-    # For a template with no place for text before a call: what precedes a call's name, and how to spell the text
+    # For a template with no place for text before a call: a pattern for what precedes its name, and the text's spelling
     preamble: tuple[str, str] | None = None
     results: str = ""  # a pattern for tools' results, if the template puts them inside the assistant's turn
 
@@ -84,7 +84,7 @@ _HARMONY = ReplyFormat(
     answer="<|channel|>final<|message|>",
     many_calls=False,
     stops=("<|call|>", "<|return|>"),
-    preamble=("<|start|>assistant to=functions.", "<|start|>assistant<|channel|>commentary<|message|>{}<|end|>"),
+    preamble=(r"<\|start\|>assistant to=functions\.", "<|start|>assistant<|channel|>commentary<|message|>{}<|end|>"),
 )
 _MUSE = ReplyFormat(
     syntax=syntaxes.MUSE,
@@ -115,7 +115,7 @@ _GEMMA = ReplyFormat(
     thoughts=(Thought("<|channel>thought", "<channel|>", r"<\|channel>thought"),),
     layout=r"<\|turn>model\n",
     stops=("<|tool_response>",),
-    preamble=("<|tool_call>call:", "{}"),
+    preamble=(r"<\|tool_call>call:", "{}"),
     results=r"(?<=<\|tool_response>)response:.*?<tool_response\|>(?!<\|tool_response>)",
 )
 
@@ -146,4 +146,5 @@ def _format_in(template: str) -> ReplyFormat:
         thoughts=_THOUGHTS,
         many_calls=syntax is not syntaxes.LLAMA,
         stops=("<|observation|>", "<|user|>") if syntax is syntaxes.GLM else (),
+        preamble=(r'\[TOOL_CALLS\] ?\[\{"name": "', "{}") if syntax is syntaxes.MISTRAL_LIST else None,
     )

@@ -47,7 +47,8 @@ class Grammar:
         start = self._rule(" | ".join(options))
         if thought is not None:
             rest = f"{self._until(thought.closes)} {self._literal(thought.resumes) if thought.resumes else 'SPACE?'}"
-            start = f"{rest} {start}" if thinking else f"(SPACE? {self._literal(thought.opens)} {rest})? {start}"
+            space = "" if thought.opener else "SPACE? "  # a header opens the reply
+            start = f"{rest} {start}" if thinking else f"({space}{self._literal(thought.opens)} {rest})? {start}"
         return "\n".join([f"start: {start}", *self._lines])
 
     def _rule(self, body: str, attribute: str = "") -> str:
@@ -104,11 +105,13 @@ class Grammar:
         schema = {"type": "object"} | (function.get("parameters") or {"additionalProperties": False})
         if schema["type"] != "object":
             raise PagemoeError(f"the parameters of {function['name'][:60]!r} must be of type object")
-        if not self._syntax.argument:
-            return self._rule(_json(schema))
         properties, required = schema.get("properties", {}), schema.get("required", [])
         listed = isinstance(properties, dict) and isinstance(required, list)
-        if not listed or schema.keys() - _OBJECT_KEYWORDS or not all(str(key) in properties for key in required):
+        plain = listed and schema.keys() <= _OBJECT_KEYWORDS and all(str(key) in properties for key in required)
+        if not self._syntax.argument:
+            # A function has no use for arguments that it does not name, unless it says so.
+            return self._rule(_json({"additionalProperties": False} | schema if plain and properties else schema))
+        if not plain:
             raise PagemoeError(
                 f"this model writes arguments one by one, so the parameters of {function['name'][:60]!r} "
                 "must be a plain object of `properties`"

@@ -74,11 +74,10 @@ class Prompts:
         """The template's variables for a reasoning effort: its switch, and the nearest level that it takes."""
         if effort is None or not self.has_template:
             return {}
-        source, variables = self.source(tools), dict[str, Any]()
-        for switch in ("enable_thinking", "thinking"):
-            if re.search(rf"(?:\bif|\band|\bor|\bnot|=|\()\s*{switch}\b", source):
-                variables[switch] = effort != "none"
-        if "reasoning_effort" not in source or (variables and effort == "none"):
+        template = self._dialects.choose(tools).template
+        source = template.source
+        variables: Json = {name: effort != "none" for name in ("enable_thinking", "thinking") if name in template.reads}
+        if "reasoning_effort" not in template.reads or (variables and effort == "none"):
             return variables
         # A template that names no levels prints any, and its model knows the common three.
         levels = [level for level in EFFORTS if re.search(rf"['\"]{level}['\"]", source) or level in _COMMON_EFFORTS]

@@ -30,7 +30,7 @@ class Spelling:
         # The name of the message's first call was marked. The text goes in before that call.
         opener, form = template.format.preamble
         mark = _PREAMBLE.format(r"(\d+)")
-        text = re.sub(re.escape(opener) + mark, lambda m: form.format(messages[int(m[1])]["preamble"]) + opener, text)
+        text = re.sub(f"({opener}){mark}", lambda m: form.format(messages[int(m[2])]["preamble"]) + m[1], text)
         return re.sub(mark, "", text)
 
     def _message(self, index: int, message: Message) -> Message:

@@ -22,6 +22,7 @@ class CallSyntax:
     call: str
     argument: str = ""  # empty where the arguments are one JSON object
     text_argument: str = ""  # for a string, which it writes with no escapes
+    cdata: bool = False  # a string that holds markup is written as XML's character data
     comma: str = ""
     opens: str = ""  # a group of calls
     between: str = ""
@@ -48,6 +49,7 @@ class CallSyntax:
     def _argument(self, pair: tuple[str, Any]) -> str:
         key, value = pair
         if isinstance(value, str) and self.text_argument:
+            value = f"<![CDATA[{value}]]>" if self.cdata and re.search("[<&\n]", value) else value
             return fill(self.text_argument, KEY=key, VALUE=value)
         return fill(self.argument, KEY=key, VALUE=dump(value))
 
@@ -68,7 +70,7 @@ def _invoke(prefix: str, group: str, *, typed: bool = False) -> CallSyntax:
         text_argument=argument % (' string="true"' * typed),
         opens=f"<{group}>\n",
         closes=f"</{group}>",
-        wrappers=f"</?{group}>",
+        wrappers=rf"</?{_DSML}(?: |tool_|function_)calls>" if typed else f"</?{group}>",  # their openers are alike
         key=rf'<{prefix}parameter name="([^"\n]+)"(?: string="(true|false)")?>',
         value_end=f"</{prefix}parameter>",
         call_end=f"</{prefix}invoke>",
@@ -161,6 +163,15 @@ INKLING = CallSyntax(
     call='$NAME<|content_invoke_tool_json|>{"name":"$NAME","args":$ARGUMENTS}<|end_message|>',
     between="<|message_model|>",
 )
+MISTRAL_LIST = CallSyntax(
+    sign=r"\[TOOL_CALLS\]",
+    opener=r"\[TOOL_CALLS\]\s*[{\[]",
+    body="call",
+    call=_JSON_CALL,
+    opens="[TOOL_CALLS][",
+    between=", ",
+    closes="]",
+)
 MUSE = _invoke("atem:", "atem:function_calls")
 # These are told apart by their openers, so a reply is searched for all of them. A template's own is the first that
 # it shows the sign of.
@@ -221,14 +232,19 @@ COMMON = (
         body="json",
         call="[TOOL_CALLS]$NAME[ARGS]$ARGUMENTS",
     ),
-    CallSyntax(  # Mistral's older one
-        sign=r"\[TOOL_CALLS\]",
-        opener=r"\[TOOL_CALLS\]\s*[{\[]",
-        body="call",
-        call=_JSON_CALL,
-        opens="[TOOL_CALLS][",
-        between=", ",
-        closes="]",
+    MISTRAL_LIST,
+    CallSyntax(  # MiniCPM's
+        sign="<function name=",
+        opener=rf'<function name="({NAME})">',
+        body="tags",
+        call='<function name="$NAME">$ARGUMENTS</function>',
+        argument='<param name="$KEY">$VALUE</param>',
+        text_argument='<param name="$KEY">$VALUE</param>',
+        cdata=True,
+        between="\n",
+        key=r'<param name="([^"\n]+)">',
+        value_end="</param>",
+        call_end="</function>",
     ),
     GEMMA,
     GRANITE,

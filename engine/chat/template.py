@@ -4,8 +4,10 @@ import inspect
 import re
 from collections.abc import Mapping
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
+from jinja2 import Environment, TemplateError, meta
 from transformers import PreTrainedTokenizerBase
 
 from pagemoe.chat.formats import format_of
@@ -45,6 +47,16 @@ class Template:
         self.special_tokens = (tokens | set(tokenizer.all_special_tokens)) - {""}
         longest_first = sorted(self.special_tokens, key=len, reverse=True)
         self.special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    @cached_property
+    def reads(self) -> set[str]:
+        """The variables that it takes from outside. Jinja cannot parse the tags that transformers adds."""
+        source = re.sub(r"{%-?\s*(?:end)?generation\s*-?%}", "", self.source)
+        environment = Environment(extensions=["jinja2.ext.loopcontrols"])
+        try:
+            return meta.find_undeclared_variables(environment.parse(source))
+        except TemplateError:
+            return set()
 
     def render(
         self, messages: list[Message], tools: list[Tool], variables: Mapping[str, Any], *, prompt: bool = False

@@ -21,6 +21,7 @@ _PYTHON_CLOSE = re.compile(r"[\s,]*\)")
 _PYTHON_END = re.compile(r"[\s,]*(?:\]|</function_calls>)")
 # Some templates do not escape quotes, so a string ends at the quote that an argument or the call's end follows.
 _PYTHON_STRING = re.compile(r"""(['"])((?:\\.|[^\\])*?)\1(?=\s*,\s*[\w.-]+\s*=|\s*\)[ \t]*[,\]\n<])""", re.DOTALL)
+_CDATA = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.DOTALL)
 _ANNOTATIONS = {"type", "description", "title", "default", "examples", "anyOf", "nullable", "$ref"}
 
 
@@ -121,6 +122,8 @@ class CallReader:
             unseen = declared.keys() - arguments.keys() - {key[1]} if name in self._parameters else None
             raw, at = self._text_value(syntax, unseen, text, at, final)
             raw = raw.removeprefix(padding).removesuffix(padding)
+            if syntax.cdata and not self._constrained and (data := _CDATA.fullmatch(raw)):
+                raw, said = data[1], "true"
             if said == "true":
                 arguments[key[1]] = raw
             else:

@@ -52,7 +52,8 @@ class Traits:
 
     @cached_property
     def system(self) -> bool:
-        return self._keeps([_SYSTEM, _USER]) or not self._keeps([_USER])
+        """Mistral's templates print it only if the user speaks last, and so never in training."""
+        return all(self._keeps([_SYSTEM, *chat]) or not self._keeps(chat) for chat in ([_USER], [_USER, _REPLY]))
 
     @cached_property
     def second_system(self) -> bool:

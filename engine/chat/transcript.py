@@ -55,7 +55,7 @@ class Transcript:
         except PagemoeError:
             return ""
 
-    def _around(self, index: int, *, last: bool = False) -> tuple[str, str] | tuple[None, None]:
+    def _around(self, index: int, *, last: bool = False) -> tuple[str | None, str | None]:
         """The text before and after a marker that replaces this message."""
         messages = self._chat.messages
         marker = _MARKER
@@ -63,7 +63,11 @@ class Transcript:
             marker += f"{len(self.text)}{marker}"
         rest = [] if last else messages[index + 1 :]
         parts = self._render([*messages[:index], {"role": "assistant", "content": marker}, *rest]).split(marker)
-        return (parts[0], parts[1]) if len(parts) == 2 else (None, None)
+        if len(parts) == 2:
+            return parts[0], parts[1]
+        # Turns may not alternate without the calls, but a marker before them still shows where they start.
+        parts = self._render([*messages[:index], messages[index] | {"preamble": marker}, *rest]).split(marker)
+        return parts[0] if len(parts) == 2 else None, None
 
     def _start(self, index: int, before: str | None, earliest: int) -> int:
         """Where generation would begin: after the header that a generation prompt adds."""
@@ -74,10 +78,16 @@ class Transcript:
             return len(prompt)
         if before is not None and (start := _shared_prefix(before, self.text)) >= earliest:
             found = self.text.rfind(header, earliest, start)
-            return start if found < 0 else found + len(header)
+            return self._before_thought(start) if found < 0 else found + len(header)
         if header and (found := self.text.find(header, earliest)) >= 0:
             return found + len(header)
         raise _not_found(index)
+
+    def _before_thought(self, at: int) -> int:
+        """A prompt that forbids a thought may share the first characters of the marker that opens one."""
+        markers = (thought.opens for thought in self._template.format.thoughts)
+        starts = (self.text.find(marker, max(0, at - len(marker) + 1), at + len(marker) - 1) for marker in markers)
+        return next((start for start in starts if start >= 0), at)
 
     def _end(self, index: int, after: str | None, start: int) -> int:
         if after is not None and self.text.endswith(after, start):

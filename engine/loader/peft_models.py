@@ -4,6 +4,8 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from pagemoe.checkpoint import internals
 from pagemoe.experts.module import experts_in
 from pagemoe.loader.callers import callers
@@ -48,7 +50,7 @@ def _admit(model: PagedModel, config: Any) -> None:
             f'PEFT cannot adapt paged experts, such as {target}; use build_paged(trainable="lora") to train '
             "their adapters or build_paged(adapter=...) to apply saved ones, or target only other modules"
         )
-    origin.peft_configs.append(config)
+    origin.peft_configs.append(config)  # first, since what follows lists the modules too
     if origin.run_folder is not None:  # the adapter is of no use on the run's own source
         config.base_model_name_or_path = str(origin.run_folder)
     for module in experts_in(model):
@@ -65,7 +67,7 @@ def _expert_target(model: PagedModel, config: Any) -> str | None:
 
     if config.is_prompt_learning:
         return None
-    stock, config = internals.build_skeleton(model.config, model.dtype), copy.deepcopy(config)
+    stock, config = internals.build_skeleton(model.config, torch.float32), copy.deepcopy(config)
     convert_peft_config_for_transformers(config, stock, None)  # which turns `gate_proj` into a stacked parameter
     parameters = tuple(f".{name}" for name in getattr(config, "target_parameters", None) or ())
     for name, experts in internals.stock_experts(stock).items():

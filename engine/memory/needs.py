@@ -167,7 +167,8 @@ class Trunk:
         tokens, mixing = workload.tokens, self.mixing
         earlier = max(0, (workload.longest or workload.context) - tokens)
         attending = tokens * mixing.attention + earlier * mixing.context
-        masks = min(tokens, QUERY_BLOCK) * (tokens + earlier) * (2 + self.itemsize)
+        keys = (tokens + earlier) * any(state.per_token for state in self.states)
+        masks = min(tokens, QUERY_BLOCK) * keys * (2 + self.itemsize)
         scanning = min(tokens, max(SCAN_TOKENS, workload.rows * NARROW_BLOCK)) * mixing.scan
         feeding = tokens * self.feed_forward or self.layer_bytes(tokens)
         stream = tokens * self.hidden * (4 * self.itemsize + 4)

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from pagemoe.chat.prompts import Prompts
 from pagemoe.data.encoder import Encoder
 from pagemoe.data.examples import ExampleEncoder
+from pagemoe.data.notes import DataNotes
 from pagemoe.data.records import parse_record
 from pagemoe.data.token_file import NO_LOSS
 
@@ -29,7 +30,7 @@ def as_a_client_sends(message):
 
 def check_template(tokenizer, seed, chats=CHATS):
     prompts, rng = Prompts(tokenizer), random.Random(seed)
-    encoder = ExampleEncoder(tokenizer, Encoder(tokenizer), seq_len=10**6, now=datetime.now())
+    encoder = ExampleEncoder(tokenizer, Encoder(tokenizer), DataNotes(), seq_len=10**6, now=datetime.now())
     many = prompts.format("").many_calls
     for _ in range(chats):
         messages, tools = random_chat(rng, strings=AWKWARD + TAGS, most_calls=1 + many)

@@ -136,7 +136,7 @@ def test_a_reply_with_no_loss_weight_is_not_learnt():
 
 def test_arguments_are_a_string_for_a_template_that_wants_one():
     tokenizer = real_tokenizer("deepseekv3_v5")
-    asks = {"role": "assistant", "content": None, "tool_calls": [call("tide", '{"port": "Oban"}')]}
+    asks = {"role": "assistant", "content": "", "tool_calls": [call("tide", '{"port": "Oban"}')]}
     messages = [USER, asks, RESULT, ANSWER]
     assert transcript({"messages": messages}, tokenizer).text == tokenizer.apply_chat_template(messages, tokenize=False)
 

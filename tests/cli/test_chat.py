@@ -92,6 +92,9 @@ def test_thinking_can_be_switched(chat, talker, tmp_path):
     assert "no switch for thinking" in chat("", "--no-think").err
 
 
+TWELVE_LETTERS = "(?<![0-9])[a-z]{12}"  # an escape sequence ends in a digit and a letter
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a pseudo-terminal and setsid")
 def test_ctrl_c_stops_the_reply_and_not_the_chat(talker, tmp_path):
     ours, theirs = os.openpty()
@@ -111,16 +114,16 @@ def test_ctrl_c_stops_the_reply_and_not_the_chat(talker, tmp_path):
         os.close(theirs)
         try:
             exchange(b"", ">>>")
-            assert stock_text(talker, user("Go"), 12) in exchange(b"Go\n", "[a-z]{12}")
+            assert stock_text(talker, user("Go"), 12) in exchange(b"Go\n", TWELVE_LETTERS)
             [(prompt, generated, _)] = counts(exchange(b"\x03", r"stopped\].*>>>"))
             exchange(b"refuse\n", "no such talk.*>>>")
-            exchange(b"On\n", "[a-z]{12}")
+            exchange(b"On\n", TWELVE_LETTERS)
             assert counts(exchange(b"\x03", r"stopped\].*>>>"))[0][2] >= prompt + generated - 1
             exchange(b"/frob\n", "no command '/frob'.*>>>")
             exchange(b"/reset\n", "forgotten.*>>>")
             pasted = stock_text(talker, user("a\n/exit"), 12)
             for keys in (b"\x1b[200~a\r/exit\x1b[201~\r", b"\x1b[A\x1b[A\r"):  # a paste; the same from the history
-                assert pasted in exchange(keys, "[a-z]{12}")
+                assert pasted in exchange(keys, TWELVE_LETTERS)
                 exchange(b"\x03", r"stopped\].*>>>")
                 exchange(b"/reset\n", "forgotten.*>>>") if keys.endswith(b"~\r") else None
             os.write(ours, b"/exit\n")

@@ -9,6 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from training_support import cli, manifest_of, metrics_of, saved_tensors, text_file, train_words
 
+import pagemoe
 from pagemoe.checkpoint.manifest import commit_manifest, read_manifest
 from support import assert_same_bits, load_stock, save_stock
 
@@ -83,9 +84,8 @@ def test_a_dry_run_counts_parameters_marks_the_loss_and_writes_nothing(rows, tmp
     assert not (tmp_path / "run").exists()
 
     said = cli(*words, "--trainable", "lora", "--steps", 1).err
-    adapters = sum(
-        t.numel() for (*_, name), t in saved_tensors(tmp_path / "run").items() if name.endswith(("_A", "_B"))
-    )
+    adapted = pagemoe.build_paged(tmp_path / "run", trainable="lora").state_dict()
+    adapters = sum(tensor.numel() for name, tensor in adapted.items() if name.endswith(("_A", "_B")))
     assert f"Trainable parameters: {adapters:,} of {total + adapters:,}" in said and found.json["example"] in said
 
 

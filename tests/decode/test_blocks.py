@@ -232,7 +232,7 @@ def choosing_without_groups(original):
 )
 def test_a_look_alike_runs_its_stock_module(folder_of, monkeypatch, name, path, change, stock_block):
     model, stock, ids = pagemoe.build_paged(folder_of(name), "cpu"), load_stock(folder_of(name)), tokens(10)
-    kind = type(model.model.get_submodule(path))
+    kind = type(stock.model.get_submodule(path))
     monkeypatch.setattr(kind, "forward", change(kind.forward))
     assert (path_of(model).name, path_of(model).stock) == (
         ("fused", (stock_block,)) if stock_block else ("modules", ())

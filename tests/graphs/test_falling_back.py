@@ -189,4 +189,4 @@ def test_memory_that_cannot_be_pinned_is_never_read_by_a_kernel(small, monkeypat
 
 
 def test_build_names_the_path(small):
-    assert cli("build", small(), "--device", "cpu", "--json").json["decoding"] == "modules"
+    assert cli("build", small(), "--device", "cpu", "--json").json["decoding"] == "fused"

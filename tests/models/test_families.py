@@ -53,11 +53,10 @@ def test_router_logits_are_raw_scores_and_the_balance_loss_trains_each_router(tm
 
 
 def test_export_gives_the_file_that_stock_transformers_wrote(tmp_path, family):
-    original = save_stock(tmp_path / "original", family)
-    pagemoe.build_paged(save_stock(tmp_path / "fused", family, fused=True), resident=1).save_pretrained(
-        tmp_path / "out"
-    )
-    assert_same_bits(load_file(tmp_path / "out/model.safetensors"), load_file(original / "model.safetensors"))
+    for fused in (False, True):
+        source, out = save_stock(tmp_path / f"source-{fused}", family, fused=fused), tmp_path / f"out-{fused}"
+        pagemoe.build_paged(source, resident=1).save_pretrained(out)
+        assert_same_bits(load_file(out / "model.safetensors"), load_file(source / "model.safetensors"))
 
 
 def test_created_checkpoint_loads_whole_in_stock_transformers(tmp_path, family):

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import pagemoe
 from pagemoe.checkpoint import internals
+from pagemoe.checkpoint.internals import weight_mapping
 from pagemoe.loader.build import ModelLoader
 from pagemoe.pager.errors import PagemoeError, PlanError
 from support import folder_bytes, save_stock
@@ -109,9 +110,9 @@ def test_an_unknown_conversion_is_refused_by_name(folder, monkeypatch):
     class Scramble:
         pass
 
-    route = internals._route
+    route = weight_mapping._route
     monkeypatch.setattr(
-        internals, "_route", lambda *a: internals.KeyRoute((r := route(*a)).parts, [*r.operations, Scramble()])
+        weight_mapping, "_route", lambda *a: internals.KeyRoute((r := route(*a)).parts, [*r.operations, Scramble()])
     )
     assert_refused(folder, "needs Scramble")
 

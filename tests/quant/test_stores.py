@@ -99,7 +99,8 @@ def test_int4_takes_transposed_experts_with_biases(models, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "bits"), [("packed", 32), ("int8", 8), ("int4", 5)])
-def test_each_expert_is_one_aligned_read(models, name, bits):
+def test_each_expert_is_one_aligned_read(models, monkeypatch, name, bits):
+    monkeypatch.setenv("PAGEMOE_ASYNC_IO", "0")  # the same reads, where they can be seen
     model, places = pagemoe.build_paged(models(name), "cpu", resident=2), spans(models(name) / LAYER_1)
     layer, expected = model.pager.layers[1], []
     for expert in range(EXPERTS):

@@ -107,12 +107,13 @@ def test_the_queue_is_limited_in_bytes_too(tiny):
 def test_a_server_outlives_a_failed_read(tiny, tmp_path, caplog):
     path = shutil.copytree(tiny, tmp_path / "model") / "model.safetensors"
     with serving(path.parent, resident=1) as bench:
-        expected, whole = bench.run(forward(9)), path.read_bytes()
+        expected, whole, status = bench.run(forward(9)), path.read_bytes(), path.stat()
         os.truncate(path, 100)
         with pytest.raises(RemoteError, match="INTERNAL") as caught:
             bench.run(forward(9))
         assert str(path) in caplog.text and str(path) not in str(caught.value)
         path.write_bytes(whole)
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
         assert_same_bits(bench.run(forward(9)), expected)
 
 

@@ -52,7 +52,7 @@ def test_200_sampled_replies_in_batches_fit_their_schemas_or_are_cut(tiny, open_
     for seed in range(200):
         schema = random_schema(rng)
         constraint = service.tokens.constrain(Demands(schema=schema), service.prompts.format(""), "", "")
-        params = SamplingParams(max_new_tokens=32, temperature=1, top_k=40, seed=seed)
+        params = SamplingParams(max_new_tokens=48, temperature=1, top_k=40, seed=seed)
         asked.append((schema, service.new_sequence([seed], params, lambda _: None, constraint=constraint)))
     service.scheduler.submit([sequence for _, sequence in asked])
     drain(service)

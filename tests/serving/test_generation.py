@@ -7,7 +7,7 @@ import torch
 from serving_support import random_prompt, stock_tokens
 
 import pagemoe
-from pagemoe.checkpoint import internals
+from pagemoe.checkpoint import cache_layers
 from pagemoe.checkpoint.byte_tokenizer import byte_tokenizer
 from pagemoe.decode.watch import watch
 from pagemoe.options import SamplingParams
@@ -25,7 +25,7 @@ def generated(model, prompt, count, **options):
 def test_a_reply_is_stocks_and_its_cache_is_never_copied(family, monkeypatch):
     (_, folder), prompt = family, random_prompt(9, 0)
     monkeypatch.delattr(Prefix, "fork")
-    monkeypatch.delattr(internals, "cache_prefix")
+    monkeypatch.delattr(cache_layers, "prefix_of")
     model = pagemoe.build_paged(folder, "cpu", resident=3)
     with closing(model.pager):
         assert generated(model, prompt, 6) == stock_tokens(folder, prompt, 6)

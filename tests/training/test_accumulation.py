@@ -155,7 +155,7 @@ def test_a_failure_leaves_no_thread_and_no_gradient(tiny, moment):
     hook = norm.weight.register_hook(fail) if moment == "backward" else norm.register_forward_hook(fail)
     with hook, pytest.raises(KeyboardInterrupt if moment == "interrupt" else MemoryError):
         trainer.train_step(micro_batches(0, 3))
-    assert "pagemoe-turn" not in [thread.name for thread in threading.enumerate()]
+    assert "pagemoe-micro-batch" not in [thread.name for thread in threading.enumerate()]
     assert paged_gradients(trainer.model) == {} and trainer.model.pager.step.records is None
     assert trainer.train_step(micro_batches(0, 3)) == untouched.train_step(micro_batches(0, 3))
     assert_same_bits(snapshot(trainer.model), snapshot(untouched.model))

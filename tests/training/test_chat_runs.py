@@ -43,7 +43,7 @@ def test_a_tuned_base_model_and_its_export_stop_where_the_turn_ends(base, tmp_pa
     assert "leaves out the reasoning of 1 replies" in done.err
     (text := tmp_path / "text.txt").write_text("Other data.")
     assert cli("train", run, "--data", text, "--out", again, "--steps", 1, "--lr", 1e-9).status == 0
-    assert cli("export", again, out).status == 0
+    assert cli("export", again, "--out", out).status == 0
     assert cli("generate", run, "--prompt", "Lamp?").out == "Green.\n"
     tokenizer = load_tokenizer(out)
     ids = torch.tensor([tokenizer.encode("<|im_start|>user\nLamp?<|im_end|>\n<|im_start|>assistant\n")])

@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from functools import partial, update_wrapper
+from functools import cache, partial, update_wrapper, wraps
 from typing import Any
 
 import transformers
@@ -27,7 +27,7 @@ def replace_chunked_delta_rule(module: nn.Module, rule: Callable[..., Any]) -> N
     if getattr(family[_CHUNKED_DELTA_RULE], "func", None) is not _switched:
         stock = family[_CHUNKED_DELTA_RULE]
         family[_CHUNKED_DELTA_RULE] = update_wrapper(partial(_switched, stock), stock)
-    module.forward = partial(_with_delta_rule, module, rule)
+    module.__class__ = _with_delta_rule(type(module), rule)
 
 
 def _switched(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -35,12 +35,19 @@ def _switched(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **kwargs) if rule is None else rule(stock, *args, **kwargs)
 
 
-def _with_delta_rule(module: nn.Module, rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    before = _delta_rule.set(rule)
-    try:
-        return type(module).forward(module, *args, **kwargs)
-    finally:
-        _delta_rule.reset(before)
+@cache
+def _with_delta_rule(stock: type[nn.Module], rule: Callable[..., Any]) -> type[nn.Module]:
+    """A subclass, so that a copy of the module runs on its own weights, and its signature can be read."""
+
+    @wraps(stock.forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        before = _delta_rule.set(rule)
+        try:
+            return stock.forward(self, *args, **kwargs)
+        finally:
+            _delta_rule.reset(before)
+
+    return type(stock.__name__, (stock,), {"forward": forward, "__module__": stock.__module__})
 
 
 def attention_of(model: Any) -> str:

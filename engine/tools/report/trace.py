@@ -68,7 +68,8 @@ def replay(visits: Iterable[Visit], counts: Mapping[int, int], slots: int, warm:
         loads[visit.experts] = visit.loads
         table.visit(visit.layer, loads.tolist(), visit.tokens)
         order = sorted(zip([-bucket(load) for load in visit.loads], visit.experts, strict=True))  # as dispatch has it
-        keys = table.resident_first((visit.layer, expert) for _, expert in order)
+        experts = visit.experts if visit.tokens == 1 else [expert for _, expert in order]
+        keys = table.resident_first((visit.layer, expert) for expert in experts)
         referenced: list[int] = []
         hits.append(sum(key in table.slot_of for key in keys))
         for key in keys:

@@ -207,7 +207,7 @@ def test_openais_chat_client_runs_a_tool_loop_and_parses(server, talker):
 def test_openais_responses_client_runs_a_tool_loop_and_parses(server, talker):
     request = {"model": NAME, "tools": [{"type": "function", **LAMP}], "temperature": 0}
     with server.client.responses.stream(
-        **request, input="Light", tool_choice={"type": "function", "name": "lamp"}
+        **request, input="Light", tool_choice={"type": "function", "name": "lamp"}, max_output_tokens=200
     ) as s:
         (call,) = s.get_final_response().output
     items = [*user("Light"), call, {"type": "function_call_output", "call_id": call.call_id, "output": "done"}]
@@ -247,10 +247,12 @@ def stock_logprobs(talker, tokens):
 
 
 def test_logprobs_are_those_of_the_stock_model(server, talker):
-    scores = chat(server, user("Odds"), 5, logprobs=True, top_logprobs=3, temperature=2).choices[0].logprobs.content
+    scores = (
+        chat(server, user("Odds"), 5, logprobs=True, top_logprobs=3, temperature=2, seed=0).choices[0].logprobs.content
+    )
     tokens = [*b"<user>Odds", 256, *b"<assistant>", *(score.bytes[0] for score in scores)]
     for score, row in zip(scores, stock_logprobs(talker, tokens)[-5:], strict=True):
-        assert score.logprob == pytest.approx(row[ord(score.token)].item(), abs=1e-4)
+        assert score.logprob == pytest.approx(row[score.bytes[0]].item(), abs=1e-4)
         assert [top.logprob for top in score.top_logprobs] == pytest.approx(row.topk(3).values.tolist(), abs=1e-4)
 
     prompts = ["é one", "a longer prompt, " * 70, "x"]  # in a shared pass, in a long one, and with nothing to score
