@@ -57,7 +57,7 @@ class EarlyReads:
         self._threads.shutdown(cancel_futures=True)
         pages = (page.buffer for group in self._groups if _succeeded(group) for page in group.result())
         tensors = (job.result() for job in self._tensors.values() if _succeeded(job))
-        return sum(held.nbytes for held in (*pages, *tensors))
+        return sum(page.nbytes for page in pages) + sum(tensor.nbytes for tensor in tensors)
 
     def take_tensor(self, file: DataFile, offset: int, nbytes: int) -> torch.Tensor | None:
         """These bytes, if they have been read. They are given out once."""

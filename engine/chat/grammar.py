@@ -102,7 +102,8 @@ class Grammar:
         return f"{first} {more} {self._literal(syntax.closes)}"
 
     def _arguments(self, function: Json) -> str:
-        schema = {"type": "object"} | (function.get("parameters") or {"additionalProperties": False})
+        schema: Json = {"type": "object"}
+        schema |= function.get("parameters") or {"additionalProperties": False}
         if schema["type"] != "object":
             raise PagemoeError(f"the parameters of {function['name'][:60]!r} must be of type object")
         properties, required = schema.get("properties", {}), schema.get("required", [])

@@ -59,6 +59,7 @@ class CallReader:
             if syntax.body == "tags":
                 arguments, end = self._tags(syntax, opener[1], text, opener.end(), final)
                 return [_call(opener[1], arguments)], end
+            found: Any
             if syntax.body == "python":
                 found, end = self._python(text, opener.end(), final)
             else:
@@ -75,7 +76,7 @@ class CallReader:
             item = item.get("function", item) if isinstance(item, dict) else None
             if not isinstance(item, dict) or not isinstance(name := item.get("name"), str):
                 raise ValueError("a call needs a name")
-            arguments = next((item[key] for key in ("arguments", "parameters", "args") if item.get(key)), {})
+            arguments: Any = next((item[key] for key in ("arguments", "parameters", "args") if item.get(key)), {})
             arguments = json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments
             if not isinstance(arguments, dict):
                 raise ValueError("a call's arguments are an object")

@@ -110,7 +110,7 @@ class Traits:
     def _find_tools_spelling(self, text: str) -> tuple[str | None, frozenset[int]]:
         tools, found = unpack(text, "tools"), []
         for style in ("given", "complete", "flat"):
-            spelling = replace(self.plain, tools=style)  # type: ignore[arg-type]
+            spelling = replace(self.plain, tools=style)
             marked = MarkedChat(Chat(messages=[_USER], tools=tools))
             missing = self._missing(marked, spelling)
             if missing is not None and len(missing) < len(marked.missing_from("")) - 1:

@@ -109,7 +109,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
         )
     for name, patterns, kinds in (("r", "rank_pattern", (int,)), ("lora_alpha", "alpha_pattern", (int, float))):
         others = settings.get(patterns) or {}
-        values = [settings[name], *others.values()] if isinstance(others, dict) else [None]
+        values: list[Any] = [settings[name], *others.values()] if isinstance(others, dict) else [None]
         if not all(type(value) in kinds and 0 < value <= _LARGEST for value in values):
             raise PagemoeError(f"{folder / ADAPTER_CONFIG} needs positive numbers in {name} and {patterns}")
     for name in ("modules_to_save", "target_parameters"):

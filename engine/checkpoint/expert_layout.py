@@ -27,7 +27,7 @@ class ParameterLayout:
     route: internals.KeyRoute
     conversions: list[internals.Conversion]
 
-    def assembly(self, tensors: Mapping[str, StoredTensor], expert: int) -> Assembly:
+    def assembly(self, tensors: Mapping[str, Any], expert: int) -> Assembly:
         if self.route.per_expert:
             parts = [tensors[keys[expert]] for keys in self.route.parts]
         else:

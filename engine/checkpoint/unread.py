@@ -23,7 +23,8 @@ class ConfigOnly(Checkpoint):
         layers = []
         for name, module in internals.stock_experts(skeleton).items():
             dense = {key: Spec(tuple(p.shape[1:]), p.dtype) for key, p in module.named_parameters(recurse=False)}
-            format = self.store.formats.get(name) if self.store else self.format and self.format.usual
+            usual = self.format.usual if self.format else None
+            format = self.store.formats.get(name) if self.store else usual
             pages = LayerPages(PageLayout(page_specs(dense, format, module.is_transposed)), len(module.down_proj))
             layers.append(StoredLayer(name, decoder_layer_of(name), pages, format))
         return StoredModel(layers, {})

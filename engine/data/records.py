@@ -35,7 +35,7 @@ def _refuse_what_would_be_learnt_wrongly(fields: Json, layout: tuple[str, ...] |
         )
     # Some data sets of pairs repeat the chosen chat as `messages`.
     only_chosen = "chosen" in fields and fields.get("messages") == fields["chosen"]
-    if (name := next(filter(fields.get, _REJECTED), None)) and not only_chosen and (not layout or "chosen" in fields):
+    if (name := next(filter(fields.get, _REJECTED), "")) and not only_chosen and (not layout or "chosen" in fields):
         raise PagemoeError(
             f"the record is a preference pair, with a {name!r} reply; train on pairs with "
             "pagemoe.paged_trainer(trl.DPOTrainer), or on the better replies alone with "

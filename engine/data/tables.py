@@ -52,7 +52,7 @@ def _find_header(path: Path, head: list[str], columns: Columns) -> _Header:
     candidates = []
     for above, line in enumerate(head):
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
-            dialect = {"delimiter": delimiter, "skipinitialspace": delimiter + " " in line}
+            dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": delimiter + " " in line}
             candidates.append(_Header(above, _names_in(next(csv.reader([line], **dialect), [])), dialect))
     for header in candidates:
         if layout_of(columns.rename(dict.fromkeys(header.names))):

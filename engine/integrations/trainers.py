@@ -31,7 +31,7 @@ def paged_trainer(cls: type[Trainer]) -> type[Trainer]:
         raise PagemoeError("transformers' Trainer needs accelerate: pip install accelerate")
     if not isinstance(cls, type) or not issubclass(cls, transformers.Trainer):
         raise PagemoeError(f"paged_trainer takes the class transformers.Trainer or a subclass, not {cls!r:.100}")
-    return cls if getattr(cls, "is_paged_trainer", False) else cast(type[Trainer], _subclass(cls))
+    return cls if getattr(cls, "is_paged_trainer", False) else cast(type[Trainer], _subclass(cast(Any, cls)))
 
 
 @functools.cache
@@ -54,7 +54,7 @@ def _subclass(cls: type[Any]) -> type:
         with rolling_out(self.model):
             return super(paged, self)._generate_single_turn(*args, **kwargs)
 
-    members = {"__init__": __init__, "__doc__": cls.__doc__, "__module__": __name__}
+    members: dict[str, Any] = {"__init__": __init__, "__doc__": cls.__doc__, "__module__": __name__}
     members |= {"_generate_single_turn": _generate_single_turn} if hasattr(cls, "_generate_single_turn") else {}
     paged: Any = type(
         f"Paged{cls.__name__}", (PagedBase,) if cls is transformers.Trainer else (cls, PagedBase), members
@@ -70,7 +70,8 @@ def _with_defaults(cls: type[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
         options = getattr(settings, "model_init_kwargs", None) or {}
         if unknown := options.keys() - inspect.signature(build_paged).parameters.keys():
             raise PagemoeError(f"model_init_kwargs go to build_paged, which takes no {', '.join(sorted(unknown))}")
-        model = build_paged(model, **{"device": settings.device if settings else "auto"} | options)
+        device: dict[str, Any] = {"device": settings.device if settings else "auto"}
+        model = build_paged(model, **device | options)
         args, kwargs = ((model, *args[1:]), kwargs) if args else (args, kwargs | {"model": model})
         if options:
             settings.model_init_kwargs = None  # or TRL warns that it ignores them

@@ -91,7 +91,7 @@ class PagedCausalLM(PagedModel, internals.NeverCompiled):
 
     @accepts_loss_kwargs.setter
     def accepts_loss_kwargs(self, accepts: bool) -> None:
-        vars(self)["accepts_loss_kwargs"] = accepts
+        self.__dict__["accepts_loss_kwargs"] = accepts
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         plain_trainers.check_resumed_weights(self, state_dict)
@@ -134,7 +134,7 @@ def _forward(model: PagedCausalLM, stock_forward: Callable[..., Any], arguments:
     shell = arguments.pop("shell", None)  # from `Prefill.in_segments`
     passes = [arguments] if wants_routers or shell is not None else model.prefill.passes(model, arguments)
     _make_room(model, arguments, max(map(tokens_in, passes)))
-    output = None if wants_routers or shell is not None else model.decoder_of_tokens.forward(model, arguments)
+    output: Any = None if wants_routers or shell is not None else model.decoder_of_tokens.forward(model, arguments)
     for each in passes if output is None else ():
         if output is not None:
             each.update(internals.cache_keyword(internals.cache_in(output), each))

@@ -65,7 +65,12 @@ class Head:
         hidden = torch.linspace(-9, 9, self.linear.in_features, device="cpu")[None, None]
         raw, given = torch.linspace(-90, 90, self.linear.out_features, dtype=torch.float64, device="cpu"), []
         raw[0], raw[1] = _SMALL, 1 / _SMALL**2
-        stub = with_forward(self.linear, lambda rows: given.append(rows) or raw.clone()[None, None])
+
+        def project(rows: Tensor) -> Tensor:
+            given.append(rows)
+            return raw.clone()[None, None]
+
+        stub = with_forward(self.linear, project)
         try:
             with torch.no_grad():
                 found = self._through(with_children(self._shell, {self.linear: stub}), hidden).double().flatten()

@@ -79,7 +79,7 @@ def convert_modules(model: nn.Module, matrices: Mapping[str, StoredMatrix]) -> N
             parts = list(matrix.read())
             empty = torch.empty((0, matrix.shape[1]), dtype=module.weight.dtype, device=parts[0].device)
             loaded[matrix] = [p.view(torch.uint8) for p in parts], [p.dtype for p in parts], nn.Parameter(empty, False)
-        module.__class__, module.format = quantised_class(type(module)), matrix.format
+        module.__class__, module.format = quantised_class(module.__class__), matrix.format
         buffers, module.dtypes, module.weight = loaded[matrix]
         for buffer, part in zip(_BUFFERS, buffers, strict=False):
             module.register_buffer(buffer, part)

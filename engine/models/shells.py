@@ -92,7 +92,7 @@ def _mixers_in(module: nn.Module, place: int, prefix: str = "") -> Iterator[tupl
             yield from _mixers_in(child, place, f"{prefix}{name}.")
 
 
-def _kind(layer: nn.Module) -> Hashable:
+def _kind(layer: nn.Module) -> tuple[object, ...]:
     """Its modules, shapes and settings. Numbers other than a window are left out, since one is the layer's own."""
     settings = (
         (name, type(module), key, value)

@@ -82,7 +82,8 @@ def _mxfp4(settings: dict[str, Any]) -> Scheme:
 def _fp8(settings: dict[str, Any]) -> Scheme:
     block = settings.get("weight_block_size")
     _require(block is None or is_block(block), f"with blocks of {block}")
-    return Scheme("fp8", BlockFp8(tuple(block or (1, WHOLE_ROW))), (tuple(block),) if block else ())
+    rows, columns = block or (1, WHOLE_ROW)
+    return Scheme("fp8", BlockFp8((rows, columns)), ((rows, columns),) if block else ())
 
 
 def _integers(bits: Any, group: Any, widths: tuple[int, ...] = (4, 8)) -> Integers:
@@ -98,15 +99,15 @@ def _gptq(settings: dict[str, Any]) -> Scheme:
         _require(not settings.get(name), f"with {name} settings")
     _require(settings.get("pack_dtype", "int32") == "int32", f"packed in {settings.get('pack_dtype')}")
     bits, group = settings.get("bits"), settings.get("group_size", 128)
-    others = [own for own in (settings.get("dynamic") or {}).values() if own]
-    integers = [_integers(own.get("bits", bits), own.get("group_size", group)) for own in ({}, *others)]
+    every: list[dict[str, Any]] = [{}, *filter(None, (settings.get("dynamic") or {}).values())]
+    integers = [_integers(own.get("bits", bits), own.get("group_size", group)) for own in every]
     ordered = settings.get("static_groups") or all(each.group == WHOLE_ROW for each in integers)
     return Scheme(
         "gptq",
         GroupedInt((1, integers[0].group), integers[0].bits, has_zeros=True),
         integers=tuple(dict.fromkeys(integers)),
         zero_offset=int(layout == "gptq"),
-        scattered=not ordered and any(own.get("desc_act") for own in (settings, *others)),
+        scattered=not ordered and any(own.get("desc_act") for own in (settings, *every)),
     )
 
 

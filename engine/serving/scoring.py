@@ -46,7 +46,7 @@ class PassScorer:
     def logits(self, start: int, stop: int) -> Iterator[Tensor]:
         if start >= stop:  # a pass of single tokens does not go through the backbone
             return
-        head = Head(self._model, type(self._model).__bases__[-1].forward, self._output)
+        head = Head(self._model, type(self._model).forward.__wrapped__, self._output)
         rows = max(1, _CHUNK_ELEMENTS // self._model.pager.cache.planner.trunk.vocabulary)
         for hidden in self._output.last_hidden_state[:, start:stop].split(rows, dim=1):
             yield head(hidden)[0]

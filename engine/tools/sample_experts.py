@@ -71,7 +71,7 @@ class SampleExperts:
         return (hidden, index, weights.to(self._like)), tokens * self._top_k / (rows * top_k)
 
     def _pages(self, layout: PageLayout) -> LayerPages:
-        maths, values = self._layer.maths, {}
+        maths, values = self._layer.maths, Tensors()
         for name in maths.projections:
             if name in layout.specs and (format := maths.format_of(name)):
                 matrix = rates.random_matrix(format, *maths.shape(layout.specs, name), self._like.cpu())

@@ -114,7 +114,8 @@ class SampleTrunk:
         head.out_features = len(head.weight)
 
     def _random(self, linear: Any, matrix: StoredMatrix) -> StoredMatrix:
-        shape = tuple(linear.weight.shape)
+        rows, columns = linear.weight.shape
+        shape = rows, columns
         return replace(matrix, shape=shape, read=lambda: rates.random_matrix(matrix.format, *shape, self._like).tensors)
 
     def _fill(self, module: nn.Module) -> None:

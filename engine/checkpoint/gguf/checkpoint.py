@@ -30,7 +30,7 @@ class GgufCheckpoint(Checkpoint):
         self.files = {f"part {number}": part for number, part in enumerate(parts, 1)}  # they may be renamed
         self.weights = tensors_of(parts)
         self.tensors = {name: tensor.stored for name, tensor in self.weights.items()}
-        values = config_values(parts[0].metadata, self.weights) | {"dtype": self._dtype()}
+        values: dict[str, Any] = config_values(parts[0].metadata, self.weights) | {"dtype": self._dtype()}
         self.vocabulary = Vocabulary(parts[0].metadata)
         if self.vocabulary.size > values["vocab_size"]:
             raise PagemoeError(f"{path} has {self.vocabulary.size} tokens, but only {values['vocab_size']} embeddings")

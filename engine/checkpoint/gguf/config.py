@@ -154,7 +154,7 @@ def _qwen3_next(model: _Model) -> Values:
 
 
 def _qwen35(model: _Model) -> Values:
-    values = _delta_net(model) | {"model_type": "qwen3_5_moe_text"}
+    values: Values = _delta_net(model) | {"model_type": "qwen3_5_moe_text"}
     sections = model.keys.sizes("rope.dimension_sections", 3)
     values["rope_parameters"] |= {"mrope_section": sections, "mrope_interleaved": True}
     return values

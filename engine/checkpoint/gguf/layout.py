@@ -89,11 +89,11 @@ class Part(NamedTuple):
     name: str
     shape: tuple[int, ...]  # of the whole tensor, or of one expert's
     start: int = 0
-    count: int | None = None
+    length: int | None = None
 
     @property
     def rows(self) -> int:
-        return self.shape[0] if self.count is None else self.count
+        return self.shape[0] if self.length is None else self.length
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ class Finder:
                     f"{part.name} in {path} has shape {list(tensor.shape)}, but the model needs {list(wanted)}"
                 )
             self.unused.discard(part.name)
-            parts.append(tensor if part.count is None else tensor.rows(part.start, part.count))
+            parts.append(tensor if part.length is None else tensor.rows(part.start, part.length))
         return _Weight(place, tuple(parts), shape)
 
     def check_all_used(self) -> None:
@@ -164,7 +164,7 @@ def _layer(finder: Finder, name: str, module: nn.Module, in_phase: bool) -> Stor
 
 
 def _page(weights: dict[str, _Weight], formats: dict[str, Format], transposed: bool, expert: int) -> StoredPage:
-    tensors = {}
+    tensors: dict[str, Assembly] = {}
     for name, stack in weights.items():
         weight = stack.of_expert(expert)
         if format := formats.get(name):

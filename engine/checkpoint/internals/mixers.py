@@ -27,7 +27,8 @@ def replace_chunked_delta_rule(module: nn.Module, rule: Callable[..., Any]) -> N
     if getattr(family[_CHUNKED_DELTA_RULE], "func", None) is not _switched:
         stock = family[_CHUNKED_DELTA_RULE]
         family[_CHUNKED_DELTA_RULE] = update_wrapper(partial(_switched, stock), stock)
-    module.__class__ = _with_delta_rule(type(module), rule)
+    kind: Any = type(module)
+    module.__class__ = _with_delta_rule(kind, rule)
 
 
 def _switched(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

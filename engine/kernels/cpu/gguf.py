@@ -192,7 +192,8 @@ def _parts(format: Format, row: Row, column: Value, columns: int) -> Decoded:
         return decode(format, row, column, columns // width)
     blocks = {start: decode(format, row, column + start, 1) for start in range(0, columns, width)}
     levels = [(v, [start + c for c in own]) for start, block in blocks.items() for v, own in block.levels]
-    scales, offsets = ([part for block in blocks.values() if (part := block[n]) is not None] for n in (1, 2))
+    scales = [block.scales for block in blocks.values() if block.scales is not None]
+    offsets = [block.offsets for block in blocks.values() if block.offsets is not None]
     return Decoded(levels, concat(scales), concat(offsets) if offsets else None)
 
 

@@ -138,9 +138,9 @@ class _Product:
         code, width = self.code, (self.columns - chunk).minimum(self.step)
         following = row_of(self.format, self.task, top + self.height)
 
-        def due(start: Value, field: int) -> list[Value]:
+        def due(start: Value, field: int) -> tuple[Value, Value]:
             size = self.task.field(field) * self.height
-            return [start + size * column // self.columns for column in (chunk, chunk + width)]
+            return start + size * chunk // self.columns, start + size * (chunk + width) // self.columns
 
         if self.kind.scales is not None and len(self.format.suffixes) > 1:
             code.loop(*due(following.scales, codes.SCALE_ROW_BYTES), CACHE_LINE, lambda line: line.prefetch(2))
