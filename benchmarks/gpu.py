@@ -1,22 +1,23 @@
 """Decoding, prefill and training on a GPU, beside transformers and accelerate and against the link and the disk.
 
-It needs an 80 GB card, 64 GiB of RAM and 70 GB of disk. `--tiny` runs the same steps on small models on the CPU,
+It needs an 80 GB card, 64 GiB of RAM and 55 GB of disk. `--tiny` runs the same steps on small models on the CPU,
 with the tests' fake GPU for decoding. That checks the script, and its figures mean nothing.
 """
 
 import argparse
 import gc
 import importlib
-import json
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gpu_work as work
 import numpy as np
+import shapes
 import torch
 from common import QUESTION, granite_folder, pagemoe, print_table, run_cases, scratch
 from gpu_work import Rate
@@ -28,12 +29,17 @@ from pagemoe.loader.build import ModelLoader
 
 _SHRUNK = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "num_experts_per_tok": 2}
 _SHRUNK |= {"vocab_size": 260, "num_hidden_layers": 2, "intermediate_size": 32}
-_MODELS = {  # the config, what `--tiny` changes in it, and the flags of `create`
-    "granite": (PRESET_CONFIGS["granite-1b"], {"num_local_experts": 8}, ()),
-    "qwen": (PRESET_CONFIGS["qwen3-30b"] | {"num_hidden_layers": 12}, {"num_experts": 8, "head_dim": 16}, ()),
-    "int4": (PRESET_CONFIGS["qwen3-30b"], {"num_experts": 8, "head_dim": 16}, ("--quant", "int4")),
+_QWEN = {"num_experts": 8, "head_dim": 16, "moe_intermediate_size": 32}
+_DELTA = {"layer_types": ["linear_attention", "full_attention"], "shared_expert_intermediate_size": 32}
+_DELTA |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+_MODELS = {  # the config, and what `--tiny` changes in it
+    "granite": (PRESET_CONFIGS["granite-1b"], {"num_local_experts": 8}),
+    "qwen": (PRESET_CONFIGS["qwen3-30b"] | {"num_hidden_layers": 12}, _QWEN),
+    "qwen3.5-35b": (shapes.config_of("qwen3.5-35b", 40), _QWEN | _DELTA | {"head_dim": 256}),
+    "gpt-oss-20b": (shapes.config_of("gpt-oss-20b", 24), {"num_local_experts": 8, "head_dim": 16}),
 }
-_NEEDED = {"decode": "granite", "prefill": "qwen", "training": "qwen", "int4": "int4"}
+_FOUR_BIT = ("qwen3.5-35b", "gpt-oss-20b")
+_NEEDED = {"decode": ("granite",), "prefill": ("qwen",), "training": ("qwen",), "int4": _FOUR_BIT}
 
 
 @dataclass
@@ -53,7 +59,7 @@ class Bench:
 
     def set_up(self, cases: list[str]) -> None:
         """Writes the checkpoints and records the trace, all at once, then measures the ceilings."""
-        names = sorted({_NEEDED[case] for case in cases})
+        names = sorted({name for case in cases for name in _NEEDED[case]})
         with ThreadPoolExecutor() as pool:
             jobs = [pool.submit(self._create, name) for name in names]
             if "decode" in cases and self.routes is None:
@@ -94,10 +100,9 @@ class Bench:
         return [label, f"{rate.tok_s:,.1f}", *shown, rate.tok_s / limit if limit else "", target or ""]
 
     def _create(self, name: str) -> Path:
-        config, smaller, flags = _MODELS[name]
-        smaller = _SHRUNK | smaller | ({"moe_intermediate_size": 32} if "num_experts" in smaller else {})
-        (path := self.folder / f"{name}.json").write_text(json.dumps(config | (smaller if self.tiny else {})))
-        pagemoe("create", self.folder / name, "--config", path, *flags)
+        config, smaller = _MODELS[name]
+        config = config | (_SHRUNK | smaller if self.tiny else {})
+        shapes.write_checkpoint(config, self.folder / name, four_bit=name in _FOUR_BIT)
         return self.folder / name
 
 
@@ -176,19 +181,22 @@ def training(options: argparse.Namespace) -> None:
 
 
 def int4(options: argparse.Namespace) -> None:
-    """all 48 layers in int4, with 11 GiB on the device and 24 GiB of RAM. Random tokens and the model's own routing"""
+    """whole 4-bit models with 11 GiB on the device. The limit is the slower of the link and all resident"""
     bench: Bench = options.bench
-    budget: dict[str, Any] = {"resident": "25%"} if bench.tiny else {"device_memory": "11GiB", "host_memory": "24GiB"}
+    budget: dict[str, Any] = {"resident": "50%"} if bench.tiny else {"device_memory": "11GiB"}
 
     def sample(model: Any) -> Rate:
         return in_graphs(model, work.decode(model, bench.size(128, 4), do_sample=True, top_k=0))
 
-    decoding = measure(lambda: bench.paged("int4", decoding=True, max_context=512, **budget), sample)
-    lora = measure(
-        lambda: bench.paged("int4", trainable="lora", **budget),
-        lambda model: work.train(model, 4, 1, bench.size(2048, 16), "adamw"),
-    )
-    show(bench.row("Decoding", decoding), bench.row("LoRA, 8,192 tokens a step", lora))
+    rows = []
+    for name in _FOUR_BIT:
+        paged, whole = (
+            measure(partial(bench.paged, name, decoding=True, max_context=512, **given), sample)
+            for given in (budget, {"resident": "100%"})
+        )
+        limit = min(whole.tok_s, bench.link / max(1, paged.link_bytes)) if paged and whole else None
+        rows += [bench.row(f"{name}, 11 GiB", paged, limit, 0.6), bench.row(f"{name}, all resident", whole)]
+    show(*rows)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 import pagemoe
-from pagemoe.decode.graphs.segments import Layer
+from pagemoe.decode.graphs.lowering import Lowering
 from pagemoe.experts.module import pagers_of
 
 PROMPT_TOKENS = 16
@@ -22,7 +22,7 @@ PROMPT_TOKENS = 16
 
 @dataclass(frozen=True)
 class Rate:
-    """Bytes are for each token. The link's count only expert weights on their way to the device."""
+    """Bytes are for each token. The link's count only the expert weights that were then used, and no wrong guess."""
 
     tok_s: float
     link_bytes: float = 0.0
@@ -44,7 +44,7 @@ class Meter:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         stats = [(pager.stats(), pager.cache.weights.slot_bytes) for pager in self._pagers]
-        link = sum((s.misses - s.prefetch_hits + s.prefetched) * size for s, size in stats)
+        link = sum(s.misses * size for s, size in stats)
         return np.array([time.perf_counter(), link, sum(s.bytes_read for s, _ in stats)])
 
 
@@ -114,9 +114,15 @@ def routed_as(routes: np.ndarray, model: Any) -> Iterator[Callable[[int], object
     biases = torch.zeros(*routes.shape[:2], experts).scatter_(
         2, torch.from_numpy(routes).long(), (20 + 4 * torch.arange(top_k, 0.0, -1)).expand(routes.shape)
     )
-    biases, own = biases.to(model.device, model.dtype), Layer.scores
+    biases, own = biases.to(model.device), Lowering.scores
     bias = torch.zeros_like(biases[0])
-    with mock.patch.object(Layer, "scores", lambda layer, normed: own(layer, normed) + bias[layer.local.index]):
+
+    def scores(lowering: Lowering, block: Any, x: Any) -> Any:
+        lowering.program.call(lambda y: y.add_(bias[block.paged.local.index]), logits := own(lowering, block, x))
+        return logits
+
+    model.graph_decoding.decoder_of(model)  # its check of each block comes first
+    with mock.patch.object(Lowering, "scores", scores):
         model.graph_decoding.prepare(model)  # while there is no bias, since it checks itself against the modules
         yield lambda step: bias.copy_(biases[step % len(biases)])
 

@@ -31,21 +31,29 @@ LAYERS = {"qwen3-30b": 8, "gpt-oss-20b": 4, "qwen3.5-35b": 8, "gemma-4-26b": 6, 
 ARCHITECTURES = {"qwen3-30b": "qwen3moe", "gpt-oss-20b": "gpt-oss", "qwen3.5-35b": "qwen35moe"}
 
 
+def config_of(shape: str, layers: int) -> dict[str, Any]:
+    usual = {"tie_word_embeddings": False, "dtype": "bfloat16", "max_position_embeddings": 32768}
+    return usual | SHAPES[shape] | {"num_hidden_layers": layers}
+
+
+def write_checkpoint(config: dict[str, Any], folder: Path, *, four_bit: bool = True) -> None:
+    if four_bit and config["model_type"] == "gpt_oss":
+        _write_mxfp4(config, folder)
+        return
+    (path := folder.with_name(f"{folder.name}.json")).write_text(json.dumps(config))
+    pagemoe("create", folder, "--config", path, *("--quant", "int4") * four_bit)
+
+
 def make(shape: str, folder: Path, layers: int) -> None:
     """Whichever is missing of `folder/store` and, if llama.cpp is raced on this shape, `folder/model.gguf`."""
-    config = {"tie_word_embeddings": False, "dtype": "bfloat16", "max_position_embeddings": 32768} | SHAPES[shape]
-    config["num_hidden_layers"], first = layers, folder / "first"
+    config, first = config_of(shape, layers), folder / "first"
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / "store").exists():
-        if config["model_type"] == "gpt_oss":
-            _write_mxfp4(config, first)
-        else:
-            (folder / "config.json").write_text(json.dumps(config))
-            pagemoe("create", first, "--config", folder / "config.json", "--quant", "int4")
+        write_checkpoint(config, first)
         pagemoe("build", first, "--out", folder / "store", "--int8-trunk", "--resident", 16, "--device", "cpu")
         shutil.rmtree(first)
     if shape in ARCHITECTURES and not (folder / "model.gguf").exists():
-        _write_gguf(ARCHITECTURES[shape], config, folder / "model.gguf")
+        write_gguf(ARCHITECTURES[shape], config, folder / "model.gguf")
 
 
 def _stock_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -96,7 +104,7 @@ def _gguf_shapes(architecture: str, config: dict[str, Any]) -> Iterator[tuple[st
         yield f"{layer}.{own}" if own else names.get_name(name, (".weight", ".bias")), tuple(n for n in shape if n > 1)
 
 
-def _write_gguf(architecture: str, config: dict[str, Any], path: Path) -> None:
+def write_gguf(architecture: str, config: dict[str, Any], path: Path) -> None:
     import gguf
 
     writer, random = gguf.GGUFWriter(path, architecture), np.random.default_rng(0)
@@ -129,6 +137,7 @@ def _write_gguf(architecture: str, config: dict[str, Any], path: Path) -> None:
     # Each block starts with scales that make its random levels small weights of either sign.
     starts = {"Q8_0": np.float16([3e-4]), "MXFP4": np.uint8([118]), "Q4_K": np.float16([8e-5, 6e-4])}
     starts = {kind: list(start.tobytes()) + [255] * 12 * (kind == "Q4_K") for kind, start in starts.items()}
+    by_role: dict[str, np.ndarray] = {}
     for name, shape in _gguf_shapes(architecture, config):
         if len(shape) == 1 or any(part in name for part in ("bias", "gate_inp", "conv1d")):
             mean = 1.0 if "norm" in name else -1.0 if name.endswith("ssm_a") else 0.0
@@ -136,9 +145,10 @@ def _write_gguf(architecture: str, config: dict[str, Any], path: Path) -> None:
             continue
         kind = "Q8_0" if len(shape) == 2 else "MXFP4" if architecture == "gpt-oss" else "Q4_K"
         columns, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-        blocks = random.integers(256, size=(*shape[:-1], shape[-1] // columns, size), dtype=np.uint8)
-        blocks[..., : len(starts[kind])] = starts[kind]
-        writer.add_tensor(name, blocks.reshape(*shape[:-1], -1), raw_dtype=gguf.GGMLQuantizationType[kind])
+        if (role := name.split(".")[-2]) not in by_role:  # layers share bytes, so that a file may exceed the RAM
+            by_role[role] = random.integers(256, size=(*shape[:-1], shape[-1] // columns, size), dtype=np.uint8)
+            by_role[role][..., : len(starts[kind])] = starts[kind]
+        writer.add_tensor(name, by_role[role].reshape(*shape[:-1], -1), raw_dtype=gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

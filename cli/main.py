@@ -29,6 +29,7 @@ _COMMANDS = (
     "eval",
     "export",
     "verify",
+    "doctor",
     "report",
     "serve-experts",
 )

@@ -50,11 +50,7 @@ def joined(options: dict[str, Any]) -> Iterator["ParallelContext"]:
     from pagemoe.distributed.ranks import Ranks, start_process_group
     from pagemoe.memory.machine import resolve_device
 
-    if options["device"] == "cuda" or (options["device"] == "auto" and torch.cuda.is_available()):
-        options["device"] = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     device = resolve_device(options["device"])
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     with ExitStack() as stack:
         if start_process_group(device, settings.timeout):
             stack.callback(torch.distributed.destroy_process_group)

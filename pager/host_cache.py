@@ -10,7 +10,7 @@ from pagemoe.pager.disk_tier import DiskTier
 from pagemoe.pager.layout import Key
 from pagemoe.pager.page_table import PageTable
 from pagemoe.pager.pinning import PinnedFrames
-from pagemoe.pager.slots import Slot, allocate_slots, drain
+from pagemoe.pager.slots import Slot, drain
 from pagemoe.pager.workers import Transfer, Workers, wait_for
 
 
@@ -21,19 +21,28 @@ class HostCache:
     it is busy. It is referenced in the table meanwhile only so that idle frames are taken first.
     """
 
-    def __init__(self, store: DiskTier, workers: Workers, copy_engine: CopyEngine, *, frames: int, size: int) -> None:
-        self.table = PageTable(frames)
-        self._store, self._workers, self._copy_engine = store, workers, copy_engine
-        memory, self._frames = allocate_slots(frames, size, torch.device("cpu"))
+    def __init__(self, store: DiskTier, workers: Workers, copy_engine: CopyEngine, frame_bytes: int) -> None:
+        self.table, self.pinned = PageTable(), PinnedFrames(copy_engine, frame_bytes)
+        self._store, self._workers, self._copy_engine, self._frames = store, workers, copy_engine, self.pinned.frames
         self._fills: dict[int, Transfer | None] = {}
         self._busy: list[int] = []
-        self.pinned = PinnedFrames(copy_engine, memory, size)
+
+    def resize(self, frames: int, *, keep: bool = True) -> None:
+        """Frames that stay keep their pages. The others write theirs to the store, if they are dirty and `keep`."""
+        if frames == len(self._frames):
+            return
+        kept = self.pinned.kept_by(frames)
+        for key in sorted(self.table.dirty) if keep else ():
+            if self.table.slot_of[key] >= kept:
+                self._store.save(key, self._frames[self.table.slot_of[key]])
+        self._settle()
+        self.table.resize(kept)
+        self.pinned.resize(frames)
+        self.table.resize(frames)
 
     def hold(self, keys: Sequence[Key]) -> list[int]:
         """Read in whichever of these pages are missing, and return the frame of each. They must all fit."""
-        drain(self._frames)
-        while self._busy:
-            self.table.unref(self._busy.pop())
+        self._settle()
         indices = [self._holding(key) for key in keys]
         for index in indices:
             if (fill := self._fills[index]) is not None and (error := wait_for(fill)) is not None:
@@ -64,12 +73,10 @@ class HostCache:
         self.table.drop(key)
         self._store.forget(key)
 
-    def close(self, *, keep: bool) -> None:
-        """Free the frames, after writing dirty ones to the store if `keep`."""
-        for key in sorted(self.table.dirty) if keep else ():
-            self._store.save(key, self._frames[self.table.slot_of[key]])
+    def _settle(self) -> None:
         drain(self._frames)
-        self.pinned.close()
+        while self._busy:
+            self.table.unref(self._busy.pop())
 
     def _holding(self, key: Key) -> int:
         index = self.table.slot_of.get(key)

@@ -38,6 +38,15 @@ class PageTable:
         for addresses in self.addresses.values():
             addresses[:] = 0
 
+    def resize(self, slots: int) -> None:
+        """Add free slots, or forget the last ones and their pages."""
+        for key in filter(None, self.key_of[slots:]):
+            self.drop(key)
+        more = max(0, slots - len(self.key_of))
+        self.key_of = self.key_of[:slots] + [None] * more
+        for name, free in (("_refs", 0), ("_worth", _FREE), ("_layer", -1), ("_expert", 0)):
+            setattr(self, name, np.pad(getattr(self, name)[:slots], (0, more), constant_values=free))
+
     def visit(self, layer: int, loads: Sequence[float], tokens: int) -> None:
         """Record that `loads[e]` of `tokens` tokens chose expert `e`. Ends the protection that `expect` gave."""
         kept = 0.5 ** (tokens / HALF_LIFE_TOKENS)

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -45,7 +45,7 @@ class Pool:
         self._workers = workers
         self._host: HostCache | None = None
         self._copy_engine: CopyEngine | None = None
-        self._shape: tuple[object, ...] | None = None
+        self._device: torch.device | None = None
         self._speculative: set[Key] = set()
 
     @property
@@ -82,30 +82,35 @@ class Pool:
     def allocate(
         self, slots: int, device: torch.device, *, copy_engine: CopyEngine | None = None, frames: int = 0
     ) -> None:
-        """Set the number of slots, and with a `link` the number of host frames behind them. No page is lost."""
-        if (slots, device, copy_engine, frames) == self._shape:
-            return
-        self.release()
-        _, self.slots = allocate_slots(slots, self.slot_bytes, device)
-        self.table.reset(slots)
+        """Set the number of slots, and with a `copy_engine` the number of host frames behind them. No page is lost."""
+        self.shrink_to(slots, device, copy_engine, frames)
         if copy_engine is not None:
-            self._host = HostCache(self.store, self._workers, copy_engine, frames=frames, size=self.slot_bytes)
-            # The allocator may hand out memory that queued kernels still use.
-            allocated = copy_engine.mark()
+            self._host = self._host or HostCache(self.store, self._workers, copy_engine, self.slot_bytes)
+            self._host.resize(frames)
+        if len(self.slots) != slots:
+            _, self.slots = allocate_slots(slots, self.slot_bytes, device)
+            self.table.reset(slots)
+            allocated = copy_engine and copy_engine.mark()  # queued kernels may still use the memory
             for slot in self.slots:
                 slot.used = allocated
-        self._copy_engine, self._shape = copy_engine, (slots, device, copy_engine, frames)
+        self._copy_engine, self._device = copy_engine, device
+
+    def shrink_to(self, slots: int, device: torch.device, copy_engine: CopyEngine | None, frames: int) -> None:
+        """Free what `allocate` would not keep. The host's frames stay pinned, and keep their pages."""
+        if (device, copy_engine) != (self._device, self._copy_engine):
+            self.release()
+        if slots != len(self.slots):
+            self._free_slots(keep=True)
+        if self._host is not None and frames != len(self._host.pinned.frames):
+            self.end_loan()
+            self._host.resize(min(frames, len(self._host.pinned.frames)))
 
     def release(self, *, keep: bool = True) -> None:
-        """Free the slots, after writing dirty pages to disk if `keep`."""
-        for key in sorted(self.table.dirty) if keep else ():
-            self._tier.save(key, self.slots[self.table.slot_of[key]])
-        drain(self.slots)
+        """Free the slots and frames, after writing dirty pages to disk if `keep`."""
+        self._free_slots(keep=keep)
         if self._host is not None:
-            self._host.close(keep=keep)
-        self.slots, self._host, self._shape = [], None, None
-        self.table.reset(0)
-        self._speculative.clear()
+            self._host.resize(0, keep=keep)
+        self._host = None
 
     def visit(self, layer: int, loads: Sequence[float], tokens: int) -> None:
         """Tell the eviction policy of each tier how a layer's tokens were routed.
@@ -280,6 +285,14 @@ class Pool:
     def _tier(self) -> DiskTier | HostCache:
         return self._host or self.store
 
+    def _free_slots(self, *, keep: bool) -> None:
+        for key in sorted(self.table.dirty) if keep else ():
+            self._tier.save(key, self.slots[self.table.slot_of[key]])
+        drain(self.slots)
+        self.slots = []
+        self.table.reset(0)
+        self._speculative.clear()
+
     def _bump(self, key: Key) -> None:
         self._clock += 1
         self.versions[key] = self._clock
@@ -328,12 +341,13 @@ class Pool:
                 self.table.drop(key)
                 raise error
 
-    def _unref(self, key: Key, slot: int) -> None:
-        self.table.unref(slot)
-        if self._copy_engine is not None:
-            self.slots[slot].used = self._copy_engine.mark()
-        if not self.exists(key):  # a slot was set aside for it, but the stream ended first
-            self.table.drop(key)
+    def _unref(self, held: Mapping[Key, Slot]) -> None:
+        used = self._copy_engine.mark() if held and self._copy_engine is not None else None
+        for key, slot in held.items():
+            self.table.unref(slot.index)
+            slot.used = used
+            if not self.exists(key):  # a slot was set aside for it, but the stream ended first
+                self.table.drop(key)
 
 
 class Stream:
@@ -379,8 +393,7 @@ class Stream:
 
     def release(self, keys: Iterable[Key]) -> None:
         pool, held, waiting = self._pool, self.held, self._waiting
-        for key in keys:
-            pool._unref(key, held.pop(key).index)
+        pool._unref({key: held.pop(key) for key in keys})
         while waiting and len(held) != self._window and (slot := pool._acquire(waiting[0])) is not None:
             held[waiting.popleft()] = pool.slots[slot]
         pool.keep_reading()

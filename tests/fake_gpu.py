@@ -51,10 +51,17 @@ class _Recorder(TorchDispatchMode):
             return kwargs.get("out", args[0])
         result = func(*args, **kwargs)
         inputs = {t.untyped_storage().data_ptr() for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)}
-        if result.untyped_storage().data_ptr() not in inputs:
-            if result.is_floating_point():
-                result.fill_(torch.nan)
-            self._add(lambda _: result.copy_(func(*held, **named)))
+        made = [(n, t) for n, t in enumerate(tree_leaves(result)) if t.untyped_storage().data_ptr() not in inputs]
+        for _, tensor in made:
+            tensor.fill_(torch.nan) if tensor.is_floating_point() else None
+
+        def again(_):
+            found = tree_leaves(func(*held, **named))
+            for n, tensor in made:
+                tensor.copy_(found[n])
+
+        if made and "empty" not in func.__name__:
+            self._add(again)
         return result
 
 
@@ -71,7 +78,9 @@ class _Event:
 class FakeGpu:
     """Both the `Device` of the graphs and the `Link` of the pager."""
 
-    tiles = Tiles(rows=64, columns=64, splits=1, positions=64, pullers=1, words=1 << 13)  # few, since each is slow
+    tiles = Tiles(
+        matrix=(128, 64), values=4096, splits=1, positions=64, pullers=1, words=1 << 13
+    )  # few, since each is slow
 
     def __init__(self, order=ORDERS[1]):
         self.order, self.pinned, self.variants = order, {}, set()
@@ -85,7 +94,7 @@ class FakeGpu:
         try:
             yield
         finally:
-            self.run()  # torch operations outside a graph run at once, so they must not overtake the queue
+            self.finish()  # torch operations outside a graph run at once, so they must not overtake the queue
 
     def launch(self, kernel, grid, *arguments, **constants):
         self.variants.add(variant(kernel, arguments, constants))
@@ -107,9 +116,12 @@ class FakeGpu:
     def wait(self, event):
         self._add(("wait", event))
 
+    def run(self, work):
+        self._queue.append(partial(self._replay, self._record(work)))
+        self.finish()
+
     def capture(self, work):
-        self._queue.append(partial(self._replay, self._record(work)))  # the run before the capture
-        self.run()
+        self.run(work)
         streams = self._record(work)
         self.captures += 1
 
@@ -127,11 +139,11 @@ class FakeGpu:
 
     def read(self, source):
         self._refuse_in_capture()
-        self.run()
+        self.finish()
         self.reads += 1
         return source.numpy().copy()
 
-    def run(self, until=None):
+    def finish(self, until=None):
         with self._lock:
             if self._queue and not (until and until.fired):
                 with interpreting() as run, torch.no_grad():
@@ -190,5 +202,5 @@ class _FakeLink:
 
     def copy(self, target, source, after):
         if not after.fired:
-            self._gpu.run(until=after)
+            self._gpu.finish(until=after)
         target.copy_(source)

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from quant_support import calls_to
 
-from pagemoe.decode.graphs.check import Probe
 from pagemoe.decode.graphs.runner import GraphDecoding
+from pagemoe.loader import model as paged_model
 from pagemoe.loader.build import ModelLoader
 from pagemoe.memory.machine import Machine
 from pagemoe.units import GIB
@@ -55,9 +55,9 @@ def build_on(gpu, folder, *, frames=None, **options):
 @contextmanager
 def module_passes(model, count):
     """Check how many passes over real tokens go through transformers' own modules."""
-    with calls_to(type(model.model), "forward") as calls, calls_to(Probe, "compare") as checks:
+    with calls_to(paged_model, "_forward_through_modules") as calls:
         yield
-    assert sum(arguments[0] is model.model for arguments in calls) - len(checks) == count
+    assert sum(arguments[0].pager is model.pager for arguments in calls) == count
 
 
 def assert_pool_is_sound(model):

@@ -1,12 +1,22 @@
 """Random matrices in every format, and the bound that their products are held to."""
 
+import gguf
 import torch
 from quant_support import decode
 
 from pagemoe.kernels.matrix import Matrix
 from pagemoe.quant.formats import BlockFp8, Int4, Int8, Mxfp4
+from pagemoe.quant.gguf import FORMATS, GgufFormat
+from pagemoe.quant.grouped import GroupedInt, Nvfp4
 
 CASES = {"int8": Int8(), "int4": Int4(), "mxfp4": Mxfp4(), "fp8": BlockFp8((128, 128)), "fp8-thin": BlockFp8((3, 32))}
+PUBLISHED = {format.name: format for format in FORMATS.values() if format.gpu_decoder} | {
+    "zeroed4": GroupedInt((1, 128), has_zeros=True),
+    "zeroed8": GroupedInt((1, 64), 8, has_zeros=True),
+    "grouped4": GroupedInt((1, 32), 4, torch.bfloat16),
+    "grouped8": GroupedInt((1, 32), 8, torch.float32),
+    "nvfp4": Nvfp4(),
+}
 DENSE = ("float32", "bfloat16", "float16")
 
 
@@ -22,6 +32,8 @@ def case(name, rows=263, columns=352):
 
     if name in DENSE:
         return Matrix(normal(rows, columns).to(getattr(torch, name)))
+    if name in PUBLISHED:
+        return Matrix.of(PUBLISHED[name], PUBLISHED[name].sample(rows, columns, generator))
     format = CASES[name]
     data = integers(0, 256, rows, format.specs(rows, columns)[0].shape[1])
     if name == "int8":
@@ -38,6 +50,11 @@ def case(name, rows=263, columns=352):
 def exact_weights(matrix):
     if matrix.format is None:
         return matrix.data.double()
+    if isinstance(matrix.format, GgufFormat):
+        kind = gguf.GGMLQuantizationType[matrix.format.name]
+        return torch.from_numpy(gguf.dequantize(matrix.data.numpy(), kind)).double()
+    if isinstance(matrix.format, GroupedInt | Nvfp4):  # tests/quant holds these to their makers' libraries
+        return matrix.format.dequantise(*matrix.tensors).double()
     return decode(matrix.format.name, matrix.data, matrix.scales, matrix.format.block)
 
 

@@ -53,6 +53,28 @@ def recurrent_states(layer: Any) -> tuple[Tensor, Tensor | None] | None:
     return layer.conv_states[0], layer.recurrent_states[0]
 
 
+def states_of(layer: Any) -> list[Tensor]:
+    """Its keys and values, or its recurrent states."""
+    states = (layer.keys, layer.values) if holds_keys(layer) else recurrent_states(layer) or ()
+    return [state for state in states if state is not None]
+
+
+def hollow(cache: Any, index: int) -> Any:
+    """A cache for one layer's module, which holds nothing: keys pass through it, and it is lent recurrent states."""
+    shell, layer = copy.copy(cache), copy_of(cache.layers[index])
+    if holds_keys(layer):
+        layer.keys = layer.values = None
+        layer.update = lambda keys, values, *_, **__: (keys, values)
+    elif recurrent_states(layer):
+        lend_states(layer)
+    shell.layers = [layer] * len(cache.layers)
+    return shell
+
+
+def lend_states(layer: Any, convolution: Tensor | None = None, memory: Tensor | None = None) -> None:
+    layer.conv_states[0], layer.recurrent_states[0] = convolution, memory
+
+
 def count_token(layer: Any) -> None:
     """Tell a recurrent layer that its state has taken in one more."""
     if hasattr(layer, "increase_count"):

@@ -7,6 +7,7 @@ must equal, if there is one.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import pairwise
 from typing import TypeAlias
 
 import torch
@@ -70,6 +71,10 @@ class Angles:
     def __call__(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor] | Tensor:
         like = torch.empty(0, dtype=dtype, device=positions.device)
         return self.module(like, positions, *([self.layer_type] if self.layer_type else []))
+
+    def cos_and_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        found = self(positions, torch.float32)
+        return (found.real, found.imag) if isinstance(found, Tensor) else found
 
 
 class Pairing(IntEnum):
@@ -272,15 +277,21 @@ def walk(chain: Chain) -> Iterator[Block]:
         yield block
 
 
-def routers_in(chain: Chain, norms: Chain = ()) -> Iterator[tuple[Chain, Experts]]:
+def following_routers(chain: Chain) -> dict[Experts, tuple[Chain, Experts]]:
+    """For each block of experts, the next layer's if that is one too, after the norms before its router."""
+    pairs = pairwise(_routers_in(chain))
+    return {one: (norms, other) for (_, one), (norms, other) in pairs if one.paged.local.next is other.paged.local}
+
+
+def _routers_in(chain: Chain, norms: Chain = ()) -> Iterator[tuple[Chain, Experts]]:
     """Each block of experts, after the blocks that lie between the residual stream and its router."""
     for block in chain:
         match block:
             case Layer(blocks=inner) | Residual(branch=inner):
-                yield from routers_in(inner)
+                yield from _routers_in(inner)
             case Sum(branches=branches):
                 for branch in branches:
-                    yield from routers_in(branch, norms)
+                    yield from _routers_in(branch, norms)
             case Experts():
                 yield norms, block
             case Norm():

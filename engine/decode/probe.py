@@ -25,7 +25,7 @@ from pagemoe.torch_internals import is_persistent, unhooked_copy, unshare_tensor
 _HALVES = (torch.bfloat16, torch.float16)
 _CASTS = frozenset({Tensor.to, Tensor.type, Tensor.type_as})
 _FARTHEST = 100_000  # the position of the token. Some families scale their queries only far into a sequence.
-_PLAIN_TOKENS = 256  # special tokens, which may be embedded otherwise, mostly come later
+PLAIN_TOKENS = 256  # special tokens, which may be embedded otherwise, mostly come later
 _EARLIER = 3  # tokens in its cache
 
 
@@ -80,7 +80,7 @@ def probe(model: PagedModel, seed: int) -> Probe:
     forward = partial(type(model).forward.__wrapped__, shadow, use_cache=True, return_dict=True, logits_to_keep=1)
     position = min(getattr(config, "max_position_embeddings", None) or _FARTHEST, _FARTHEST) - 1
     places = torch.linspace(0, position, _EARLIER + 1, device="cpu").round().long()[None].to(model.device)
-    ids = torch.randint(min(config.vocab_size, _PLAIN_TOKENS), places.shape, generator=generator, device="cpu").to(
+    ids = torch.randint(min(config.vocab_size, PLAIN_TOKENS), places.shape, generator=generator, device="cpu").to(
         model.device
     )
     mask, inputs, outputs = torch.ones_like(ids), {}, {}

@@ -37,6 +37,9 @@ def start_process_group(device: torch.device, timeout: float) -> bool:
     """Join the job that torchrun describes, or else make one of this process alone. False if there already is one."""
     if not dist.is_available():
         raise PagemoeError("this build of torch has no torch.distributed")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # NCCL's barrier uses the current one
+        os.environ.setdefault("TORCH_NCCL_BLOCKING_WAIT", "1")  # or a timeout aborts the process, and raises nothing
     if dist.is_initialized():
         return False
     backend, limit = "nccl" if device.type == "cuda" else "gloo", timedelta(seconds=timeout)

@@ -192,10 +192,9 @@ class ExpertCache:
         if plan.frames:
             self._workers.duplex()
         self._offload_to(plan.offloaded)
-        for kind, slots in plan.slots.items():  # free first, so that the old and new plans never add up
-            if slots != len(self.pools[kind].slots):
-                self.pools[kind].release()
         copy_engine = self.copy_engine if plan.frames else None
+        for kind, slots in plan.slots.items():  # free first, so that the old and new plans never add up
+            self.pools[kind].shrink_to(slots, device, copy_engine, plan.frames.get(kind, 0))
         for kind, slots in plan.slots.items():
             self.pools[kind].allocate(slots, device, copy_engine=copy_engine, frames=plan.frames.get(kind, 0))
         self._applied = plan

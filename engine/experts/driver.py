@@ -55,7 +55,9 @@ def drive(
     chosen = cache.chosen.get(layer)
     with ExitStack() as stack:
         streams = [stack.enter_context(Stream(pool, keys)) for pool in inputs]
-        cache.read_ahead(ahead)
+        # A GPU has nothing to do until its first wave is launched, and can work while the host queues the guesses.
+        early, late = (ahead, ()) if cache.copy_engine is None else ((), ahead)
+        cache.read_ahead(early)
         trained = dict.fromkeys(key for key in keys if chosen is None or key[1] in chosen) if train else {}
         if trained:
             gradients, finish = stack.enter_context(cache.gradients.collect(list(trained)))
@@ -65,9 +67,16 @@ def drive(
             squares = executor.add_wave(arrivals)
             if squares is not None and cache.gradients.consumer:
                 squares = squares.cpu()  # whoever steps an expert now reads its norm, and one wait serves the wave
-            for expert, tensors, page, _ in arrivals if trained else ():
-                if page is not None:
-                    finish(page, tensors, squared_norm(*page.tensors.values()) if squares is None else squares[expert])
+            if trained:
+                finish(
+                    [
+                        (page, tensors, squared_norm(*page.tensors.values()) if squares is None else squares[expert])
+                        for expert, tensors, page, _ in arrivals
+                        if page is not None
+                    ]
+                )
+            cache.read_ahead(late)
+            late = ()
             for stream in streams:
                 stream.release(wave)
             if trained:

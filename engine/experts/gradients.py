@@ -17,8 +17,8 @@ from pagemoe.pager.reader import row_blocks
 from pagemoe.pager.spill_file import Rows
 from pagemoe.torch_internals import after_backward, backward_id, in_backward
 
-# Takes a whole gradient page, the tensors it belongs to, and its squared norm.
-Consume = Callable[[Page, Tensors, Tensor], None]
+Finished = tuple[Page, Tensors, Tensor]  # a whole gradient page, the tensors it belongs to, and its squared norm
+Consume = Callable[[Sequence[Finished]], None]
 
 
 def squared_norm(*tensors: Rows, device: torch.device | None = None) -> Tensor:
@@ -82,17 +82,18 @@ class GradientPages:
 
     @contextmanager
     def collect(self, keys: Sequence[Key]) -> Iterator[tuple[Stream, Consume]]:
-        """The pages to add to, and the function to call, in their order, when each has been added to."""
+        """The pages to add to, and the function to call, in their order, when a wave has been added to."""
         with (
             Stream(self.pool, keys, write=True) as pages,
             self.consumer(keys) if self.consumer else nullcontext() as consume,
         ):
 
-            def finish(gradient: Page, owner: Tensors, square: Tensor) -> None:
+            def finish(wave: Sequence[Finished]) -> None:
                 if consume is None:
-                    self.squares[gradient.key] = square
-                else:
-                    consume(gradient, owner, square)
+                    self.squares |= {gradient.key: square for gradient, _, square in wave}
+                    return
+                consume(wave)
+                for gradient, _, _ in wave:
                     self.pool.discard(gradient.key)
 
             yield pages, finish

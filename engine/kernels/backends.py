@@ -2,9 +2,11 @@
 
 import importlib.util
 import os
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -27,3 +29,12 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
     """Queue a kernel on the current stream of its first argument's device."""
     with torch.cuda.device_of(arguments[0]):
         kernel[grid](*arguments, **options)
+
+
+def upload(table: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A copy from pageable memory may wait for all that the device has queued. But WSL2 caps pinning."""
+    source = torch.from_numpy(table)
+    if device.type == "cuda":
+        with suppress(RuntimeError):
+            source = source.pin_memory()
+    return source.to(device, non_blocking=True)

@@ -18,6 +18,7 @@ from pagemoe.quant.formats import Dense, Format
 from pagemoe.torch_internals import cpu_has_amx, transforms_active
 
 FEW_ROWS = 4  # up to here, reading the weights is the whole cost, and a kernel beats a matrix library
+FEW_ROWS_ON_GPU = 16  # up to here, it beats dequantising for one
 LEAST_WEIGHTS = 1 << 16  # a smaller matrix would never repay the seconds that compiling takes
 _AMX_TOKENS = 64  # see `takes_many`
 _BLOCK_WEIGHTS = 1 << 21  # dequantised at once
@@ -119,8 +120,7 @@ class Matrix:
 
     def _fields(self) -> list[int]:
         (rows, columns), data, scales, extra = self.shape, self.data, self.scales, self.extra
-        kind = self.format.code if self.format else KINDS[data.dtype]
-        fields = [kind, data.data_ptr(), data.nbytes // rows]
+        fields = [data.data_ptr(), data.nbytes // rows]
         fields += (0, 0) if scales is None else (scales.data_ptr(), scales.nbytes // len(scales))
         if extra is None:
             fields += 0, 0, 1
@@ -130,12 +130,12 @@ class Matrix:
 
     def apply_to_few(self, x: Tensor) -> Tensor | None:
         """`x @ W.T` straight from the stored weights, or None if no kernel serves this case."""
-        if not 0 < len(x) <= FEW_ROWS or x.dtype not in KINDS or not self.suits_kernels:
+        if not 0 < len(x) <= (FEW_ROWS_ON_GPU if x.is_cuda else FEW_ROWS) or x.dtype not in KINDS:
             return None
-        if not _is_plain(x):
+        if not self.suits_kernels or not _is_plain(x):
             return None
         if x.is_cuda:
-            served = self.format and self.format.code != codes.OTHER and not backends.turned_off()
+            served = self.format and self.format.gpu_decoder and not backends.turned_off()
             return _on_cuda(self, x) if served and cuda_kernel_passes(self.format, x.device) else None
         return self._by_dots(x, self._rounds(x.dtype)) if cpu_kernels() else None
 
@@ -227,14 +227,19 @@ class Matrix:
         return [slice(start, start + step) for start in range(0, len(self.data), step)]
 
 
+def _sample(format: Format, tokens: int) -> tuple[Matrix, Tensor]:
+    generator, columns = torch.Generator().manual_seed(0), -(-352 // format.unit.columns) * format.unit.columns
+    matrix = Matrix.of(format, format.sample(40, columns, generator))
+    return matrix, torch.randn(tokens, columns, generator=generator, dtype=torch.float32)
+
+
 @functools.cache
 def cpu_kernel_passes(format: Format, *, many: bool) -> bool:
     """Of the kernel for many rows, or of the one that rounds a few. What LLVM makes of them differs with the CPU."""
 
     def compare() -> None:
-        generator, columns = torch.Generator().manual_seed(0), -(-352 // format.unit.columns) * format.unit.columns
-        matrix = Matrix.of(format, format.sample(40, columns, generator))
-        x = torch.randn(11, columns, generator=generator, dtype=torch.float32).bfloat16()
+        matrix, x = _sample(format, 11)
+        x = x.bfloat16()
         found = matrix._by_panels(x) if many else matrix._by_dots(x, rounds=True)
         selfcheck.assert_near(found, x.double() @ format.dequantise(*matrix.tensors).double().T, 2**-7)
 
@@ -244,16 +249,16 @@ def cpu_kernel_passes(format: Format, *, many: bool) -> bool:
 def _on_cuda(matrix: Matrix, x: Tensor) -> Tensor:
     from pagemoe.kernels.triton.products import multiply
 
-    return multiply(matrix, x)
+    multiply(matrix, x.contiguous(), y := x.new_empty((len(x), len(matrix.data))))
+    return y
 
 
 @functools.cache
 def cuda_kernel_passes(format: Format, device: torch.device) -> bool:
     def compare() -> None:
-        generator = torch.Generator().manual_seed(0)
-        data, scales = (tensor.to(device) for tensor in format.sample(40, 288, generator))
-        x = torch.randn(2, 288, generator=generator, dtype=torch.float32).to(device)
-        expected = x.double() @ format.dequantise(data, scales).double().T
-        selfcheck.assert_near(_on_cuda(Matrix(data, scales, format), x), expected, 1e-5)
+        matrix, x = _sample(format, 2)
+        on_device = Matrix.of(format, [tensor.to(device) for tensor in matrix.tensors])
+        expected = x.double() @ format.dequantise(*matrix.tensors).double().T
+        selfcheck.assert_near(_on_cuda(on_device, x.to(device)).cpu(), expected, 1e-5)
 
     return selfcheck.passes(f"the {format.name} kernel", compare)

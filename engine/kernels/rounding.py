@@ -67,12 +67,16 @@ class Operand:
 
     # The rest is for kernels, which widen, scale and round for themselves.
 
+    @property
+    def is_on_device(self) -> bool:
+        return isinstance(self.rows, Tensor) and self.rows.device == self.device
+
     def stored(self, index: Index) -> Tensor:
         """These rows on the device, in their own dtype. After changing them, call `put_back`."""
         return self.rows[index].to(self.device).contiguous()
 
     def put_back(self, index: Index, block: Tensor) -> None:
-        if not isinstance(self.rows, Tensor) or self.rows[index].data_ptr() != block.data_ptr():
+        if not self.is_on_device or self.rows[index].data_ptr() != block.data_ptr():
             self.rows[index] = block
         # A kernel writes behind autograd's back, and a save finds the tensors that changed by this counter.
         torch.autograd.graph.increment_version([t for t in (self.rows, self.mirror) if isinstance(t, Tensor)])

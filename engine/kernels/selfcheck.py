@@ -4,12 +4,14 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from pagemoe.pager.errors import PagemoeError
+
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -33,15 +35,20 @@ class Check:
 
 
 def passes(what: str, compare: Callable[[], None]) -> bool:
-    """A `Check` on a new thread, which is clear of the caller's checkpoint, inference mode, autocast and transforms."""
-
-    def apart() -> None:
-        with torch.autograd.set_multithreading_enabled(False), torch.no_grad():
-            compare()
-
-    with Check(what) as check, ThreadPoolExecutor(1) as thread:
-        thread.submit(apart).result()
+    with Check(what) as check:
+        on_its_own_thread(compare)
     return check.failure is None
+
+
+def on_its_own_thread(work: Callable[[], Result]) -> Result:
+    """A new thread is clear of the caller's checkpoint, inference mode, autocast and transforms."""
+
+    def apart() -> Result:
+        with torch.autograd.set_multithreading_enabled(False), torch.no_grad():
+            return work()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(apart).result()
 
 
 def _reason_for(error: BaseException) -> str:

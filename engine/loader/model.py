@@ -135,6 +135,8 @@ def _forward(model: PagedCausalLM, stock_forward: Callable[..., Any], arguments:
     passes = [arguments] if wants_routers or shell is not None else model.prefill.passes(model, arguments)
     _make_room(model, arguments, max(map(tokens_in, passes)))
     output: Any = None if wants_routers or shell is not None else model.decoder_of_tokens.forward(model, arguments)
+    if output is None and (cache := internals.cache_in(arguments)) is not None:
+        model.decoder_of_tokens.release(cache)
     for each in passes if output is None else ():
         if output is not None:
             each.update(internals.cache_keyword(internals.cache_in(output), each))

@@ -62,6 +62,8 @@ def resolve_device(device: str | torch.device, *, may_be_absent: bool = False) -
         raise PagemoeError(f"device must be auto, cpu, cuda or cuda:N, not {str(device)!r}")
     if kind == "cpu":
         return torch.device("cpu")
+    if not index and (rank := os.environ.get("LOCAL_RANK", "")).isdecimal() and torch.cuda.device_count() > 1:
+        index = rank  # under torchrun, each rank has a GPU of its own
     if int(index or 0) >= torch.cuda.device_count():
         if may_be_absent:
             return torch.device("cuda", int(index or 0))

@@ -8,6 +8,8 @@ from pagemoe.pager.header import Spec
 DEFAULT_CONTEXT = 2048
 SPARE_POSITIONS = 128  # that a GPU adds to a sequence's KV cache at a time
 BATCH_SPARE_POSITIONS = 64  # the same on a CPU, in a batch
+GRAPH_SEQUENCES = 16  # the largest batch of a CUDA graph
+GRAPH_CHECK_TOKENS = 37  # in each made-up cache that a new graph is tried on: more than one block of positions
 PASS_TOKENS = 8192  # of a prompt, that go through the layers together and so share each read of an expert
 SHORT_PASS_TOKENS = 512  # the same, in a model that makes whole matrices of scores
 SCAN_TOKENS = 512  # that a recurrent layer takes at once, except in training
@@ -17,6 +19,7 @@ KEPT_MASK_KEYS = 4096  # a block that sees more is recomputed in backward, so th
 LOSS_CHUNK_ELEMENTS = 1 << 23  # logits that exist at once
 LOSS_COLUMNS = 4096  # of the vocabulary, whose share of the head's gradient is summed in fp32 at once
 UPDATE_BLOCK_ELEMENTS = 1 << 20  # weights that an optimiser widens at once
+UPDATE_BAND_ROWS = 64  # of a matrix, for which Adafactor on a GPU keeps an fp32 sum of each column
 OFFLOADS_IN_FLIGHT = 2  # checkpointed activations on their way to the host
 
 StateSpecs = Callable[[Spec], dict[str, Spec]]  # an optimiser's state for one tensor
@@ -150,6 +153,14 @@ class Trunk:
     def spare_bytes(self, workload: Workload) -> int:
         longest = workload.longest or workload.context // workload.sequences
         return sum(state.spare_bytes(longest, workload.sequences) for state in self.states)
+
+    def graph_bytes(self, workload: Workload) -> int:
+        """The cache's spare rows, what passes between graphs, and a recurrent module's copies of its state."""
+        spare = sum(state.per_token for state in self.states) * SPARE_POSITIONS * workload.sequences
+        batch = min(workload.sequences, GRAPH_SEQUENCES)
+        checks = 3 * self.cache_bytes(batch * (GRAPH_CHECK_TOKENS + SPARE_POSITIONS), batch)
+        copies = 6 * batch * max((state.fixed for state in self.states), default=0)
+        return spare + checks + copies + GRAPH_SEQUENCES * (16 * self.layers * self.hidden + 4 * self.vocabulary)
 
     def cache_bytes(self, tokens: int, sequences: int = 1) -> int:
         """The most that this many tokens take, however they are divided."""

@@ -12,7 +12,7 @@ from pagemoe.memory.needs import OFFLOADS_IN_FLIGHT
 from pagemoe.memory.plan import Pages
 from pagemoe.pager.copy_engine import CopyEngine
 from pagemoe.pager.pinning import PinnedFrames
-from pagemoe.pager.slots import Slot, allocate_slots
+from pagemoe.pager.slots import Slot
 from pagemoe.pager.workers import Transfer, Workers
 
 
@@ -31,11 +31,11 @@ class Offload:
 
     def __init__(self, copy_engine: CopyEngine, frames: Pages) -> None:
         self.frames, self._copy_engine, self._workers = frames, copy_engine, Workers()
-        memory, slots = allocate_slots(frames.count, frames.nbytes, torch.device("cpu"))
-        self._free = list(enumerate(slots))[::-1]  # taken in the order that they are pinned
+        self._pinned = PinnedFrames(copy_engine, frames.nbytes)
+        self._pinned.resize(frames.count)
+        self._free = list(enumerate(self._pinned.frames))[::-1]  # taken in the order that they are pinned
         self._leaving: deque[Transfer] = deque()
         self._last = threading.local()
-        self._pinned = PinnedFrames(copy_engine, memory, frames.nbytes)
 
     def of(self, hidden: Tensor) -> torch.autograd.graph.saved_tensors_hooks:
         """Within this, autograd saves `hidden` on the host. What exceeds the plan stays on the device."""
@@ -53,7 +53,7 @@ class Offload:
         """The frames of a pass that still awaits its backward stay valid, and pinned until it has gone."""
         if len(self._free) == self.frames.count:
             self._workers.close()
-            self._pinned.close()
+            self._pinned.resize(0)
 
     def _park(self, tensor: Tensor) -> _Parked:
         while len(self._leaving) >= OFFLOADS_IN_FLIGHT:  # each holds its tensor on the device until it has left

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pagemoe.memory.machine import Machine
-from pagemoe.memory.needs import SPARE_POSITIONS, Budget, Trunk, Workload
+from pagemoe.memory.needs import UPDATE_BAND_ROWS, Budget, Trunk, Workload
 from pagemoe.pager.buffers import BLOCK, round_up
 from pagemoe.pager.errors import PlanError
 from pagemoe.pager.files import STAGING_BYTES
@@ -61,6 +61,7 @@ class Plan:
     rows: list[Row] = field(default_factory=list)
     slots: dict[str, int] = field(default_factory=dict)
     frames: dict[str, int] = field(default_factory=dict)  # in the pinned host cache, with a GPU only
+    trunk_state_on_host: bool = False  # with a GPU only
     spill_trunk_state: bool = False
     spill_trunk_gradients: bool = False
     together: int = 1  # micro-batches that go through each layer before any goes through the next
@@ -178,6 +179,8 @@ class MemoryPlanner:
             self._place_trunk_training(plan)
             self._place_checkpoints(plan, workload)
         workspaces = 0 if self._on_cpu else _WORKSPACES * _WORKSPACE_BYTES
+        if (gradients := self.pools.get("gradients")) and not self._on_cpu:  # Adafactor's sums, of a whole wave
+            workspaces += 2 * gradients.per_layer * gradients.nbytes // UPDATE_BAND_ROWS
         plan.rows.append(Row("runtime and buffers", workspaces, self.machine.runtime + _OVERHEAD_BYTES))
         self._grow(plan.slots, self._room(plan), self._slot_ceilings(plan), self._buffers(plan))
         if not self._on_cpu:
@@ -192,7 +195,7 @@ class MemoryPlanner:
     def _decoding(self, workload: Workload) -> Row:
         if self._on_cpu:
             return Row("spare cache rows", self.trunk.spare_bytes(workload))
-        return Row("decoding graphs", _GRAPH_BYTES + self.trunk.cache_per_token * SPARE_POSITIONS * workload.sequences)
+        return Row("decoding graphs", _GRAPH_BYTES + self.trunk.graph_bytes(workload))
 
     def _room(self, plan: Plan) -> int:
         return self._device_limit - plan.total("device") - self._bytes(plan.slots)
@@ -201,7 +204,10 @@ class MemoryPlanner:
         return sum(count * self.pools[kind].nbytes for kind, count in counts.items())
 
     def _place_trunk_training(self, plan: Plan) -> None:
-        """Gradients, then optimiser state, stay on the device if they leave the slots a third of the room."""
+        """Gradients, then optimiser state, stay on the device if they leave the slots a third of the room.
+
+        The state's next place is a GPU's host, by the same rule.
+        """
         training = self.workload.training
         assert training is not None
 
@@ -212,6 +218,10 @@ class MemoryPlanner:
 
         plan.spill_trunk_gradients = spills("trunk gradients", training.trunk_gradient_bytes)
         plan.spill_trunk_state = spills("trunk optimiser state", training.trunk_state_bytes)
+        host_room = self._host_limit - self.machine.runtime - _OVERHEAD_BYTES - plan.total("host")
+        if plan.spill_trunk_state and not self._on_cpu and (row := plan.rows[-1]).disk <= host_room * 2 // 3:
+            plan.rows[-1] = Row(row.label, host=row.disk)
+            plan.trunk_state_on_host, plan.spill_trunk_state = True, False
 
     def _place_checkpoints(self, plan: Plan, workload: Workload) -> None:
         if others := plan.together - 1:

@@ -7,6 +7,7 @@ Short inputs and single tokens go to transformers' own function, unchanged.
 
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -97,7 +98,8 @@ def _attend(
     """`query` is `[batch, heads, queries, width]`."""
     stock, mask, queries = internals.stock_attention(module, eager=eager), attention_mask, query.shape[2]
     if not isinstance(mask, BlockMask):
-        return stock(module, query, key, value, mask, **options)
+        with _without_cudnn(query):
+            return stock(module, query, key, value, mask, **options)
     sinks, dropout = options.get("s_aux") if eager else None, options.get("dropout", 0.0)
     # An eager function is the family's own. Only one that takes sinks says through its arguments what it does.
     fusable = (sinks is not None or not eager) and options.get("softcap") is None
@@ -155,13 +157,30 @@ def _fused(
             t if t.shape[3] == common else F.pad(t, (0, common - t.shape[3])) for t in (query, key, value)
         )
     groups = query.shape[1] // key.shape[1]
-    if groups > 1 and query.is_cuda and (seen is not None or query.itemsize > 2 or query.shape[3] > 256):
-        # The one kernel that takes these does not group heads.
+    if groups > 1 and query.is_cuda and (seen is not None or not _suits_flash(query)):
+        # The one other kernel that keeps no scores does not group heads.
         key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
-    output = F.scaled_dot_product_attention(
-        query, key, value, attn_mask=seen, dropout_p=dropout, is_causal=seen is None, scale=scale, enable_gqa=groups > 1
-    )
+    with _without_cudnn(query):
+        output = F.scaled_dot_product_attention(
+            query, key, value, seen, dropout, is_causal=seen is None, scale=scale, enable_gqa=groups > 1
+        )
     return output[:, :, -queries:, :outputs].transpose(1, 2).contiguous()
+
+
+def _suits_flash(query: Tensor) -> bool:
+    return query.itemsize == 2 and query.shape[3] <= 256 and torch.cuda.get_device_capability(query.device) >= (8, 0)
+
+
+@contextmanager
+def _without_cudnn(query: Tensor) -> Iterator[None]:
+    """torch prefers cuDNN on Hopper, and that builds a plan for every new length."""
+    if turns_off := query.is_cuda and torch.backends.cuda.cudnn_sdp_enabled():
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        if turns_off:
+            torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 def _with_sink(

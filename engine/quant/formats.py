@@ -37,7 +37,7 @@ class Format:
     suffixes: ClassVar[tuple[str, ...]] = ("", SCALES)  # a page holds a matrix's tensors under its name and these
     unit: ClassVar[Unit]
     cpu_decoder: ClassVar[str | None] = None  # "module.function" in `kernels.cpu`; without one, torch dequantises
-    code: ClassVar[int] = codes.OTHER  # its branch in the Triton kernels
+    gpu_decoder: ClassVar[str | None] = None  # its branch in `kernels.triton.formats`
     block: tuple[int, int] = (1, GROUP)  # the rows and columns that share a scale
 
     def specs(self, rows: int, columns: int) -> tuple[Spec, ...]:
@@ -87,7 +87,7 @@ class Dense(Format):
 
 
 class Int8(Format):
-    name, unit, cpu_decoder, code = "int8", Unit(GROUP, GROUP), "decoders.int8", codes.INT8
+    name, unit, cpu_decoder, gpu_decoder = "int8", Unit(GROUP, GROUP), "decoders.int8", "int8"
 
     def specs(self, rows: int, columns: int) -> tuple[Spec, Spec]:
         return Spec((rows, columns), torch.int8), Spec((rows, 1), torch.float32)
@@ -102,7 +102,7 @@ class Int8(Format):
 
 
 class Int4(Format):
-    name, unit, cpu_decoder, code = "int4", Unit(GROUP, GROUP // 2), "decoders.int4", codes.INT4
+    name, unit, cpu_decoder, gpu_decoder = "int4", Unit(GROUP, GROUP // 2), "decoders.int4", "int4"
 
     def specs(self, rows: int, columns: int) -> tuple[Spec, Spec]:
         return Spec((rows, columns // 2), torch.uint8), Spec((rows, columns // GROUP, 2), torch.bfloat16)
@@ -139,7 +139,7 @@ def _levels(groups: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
 
 
 class Mxfp4(Format):
-    name, unit, cpu_decoder, code = "mxfp4", Unit(GROUP, GROUP // 2), "decoders.mxfp4", codes.MXFP4
+    name, unit, cpu_decoder, gpu_decoder = "mxfp4", Unit(GROUP, GROUP // 2), "decoders.mxfp4", "mxfp4"
 
     def specs(self, rows: int, columns: int) -> tuple[Spec, Spec]:
         return Spec((rows, columns // 2), torch.uint8), Spec((rows, columns // GROUP), torch.uint8)
@@ -156,7 +156,7 @@ class Mxfp4(Format):
 
 
 class BlockFp8(Format):
-    name, unit, cpu_decoder, code = "fp8", Unit(GROUP, GROUP), "decoders.fp8", codes.FP8
+    name, unit, cpu_decoder, gpu_decoder = "fp8", Unit(GROUP, GROUP), "decoders.fp8", "fp8"
 
     def specs(self, rows: int, columns: int) -> tuple[Spec, Spec]:
         grid = -(-rows // self.block[0]), -(-columns // self.block[1])

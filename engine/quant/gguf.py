@@ -1,5 +1,6 @@
 """ggml's block types, in plain torch. A row is a run of blocks, and each block holds its own scales."""
 
+import functools
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -17,6 +18,10 @@ MXFP4_LEVELS = tuple(int(sign * 2 * value) for sign in (1, -1) for value in E2M1
 class GgufFormat(Format):
     suffixes = ("",)
     halves: ClassVar[tuple[int, ...]] = (0,)  # where a block's fp16 scales start
+
+    @property
+    def gpu_decoder(self) -> str | None:  # type: ignore[override]
+        return self.name
 
     def specs(self, rows: int, columns: int) -> tuple[Spec, ...]:
         return (Spec((rows, columns // self.unit.columns * self.unit.nbytes), torch.uint8),)
@@ -52,7 +57,14 @@ def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
 
 
 def _looked_up(nibbles: Tensor, table: tuple[int, ...]) -> Tensor:
-    return torch.tensor(table, dtype=torch.float32, device=nibbles.device)[nibbles.int()]
+    return _table(table, nibbles.device)[nibbles.long()]
+
+
+@functools.cache
+def _table(values: tuple[int, ...], device: torch.device) -> Tensor:
+    """Kept, since a CUDA graph cannot capture the copy to the device."""
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 def _scaled(levels: Tensor, scales: Tensor, minimums: Tensor | None = None) -> Tensor:
@@ -175,6 +187,8 @@ class MXFP4(GgufFormat):
 
 class _Grid(GgufFormat):
     """Indices into a grid that the `gguf` package holds. Where no kernel serves, it dequantises them on the CPU."""
+
+    gpu_decoder = None
 
     def values(self, blocks: Tensor) -> Tensor:
         import gguf

@@ -46,6 +46,10 @@ class Regrouped(GgufFormat):
     def cpu_decoder(self) -> str | None:  # type: ignore[override]
         return "gguf.regrouped" if self.inner.cpu_decoder and self.order.width % GROUP == 0 else None
 
+    @property
+    def gpu_decoder(self) -> str | None:  # type: ignore[override]
+        return self.inner.gpu_decoder
+
     def values(self, blocks: Tensor) -> Tensor:
         return self.order.restore(self.inner.dequantise(blocks), 1)
 

@@ -31,6 +31,10 @@ class GroupedInt(Format):
         return f"int{self.bits}-g{self.block[1]}"
 
     @property
+    def gpu_decoder(self) -> str:  # type: ignore[override]
+        return f"{'zeroed' if self.has_zeros else 'grouped'}{self.bits}"
+
+    @property
     def suffixes(self) -> tuple[str, ...]:  # type: ignore[override]
         return ("", SCALES, "_zeros") if self.has_zeros else ("", SCALES)
 
@@ -64,6 +68,7 @@ class Nvfp4(Format):
     """E2M1 values, with an E4M3 scale for each 16 and an fp32 factor for each row."""
 
     name, suffixes, unit, cpu_decoder = "nvfp4", ("", SCALES, "_factors"), Unit(GROUP, GROUP // 2), "grouped.nvfp4"
+    gpu_decoder = "nvfp4"
 
     def specs(self, rows: int, columns: int) -> tuple[Spec, ...]:
         data, scales = Spec((rows, columns // 2), torch.uint8), Spec((rows, columns // 16), torch.float8_e4m3fn)

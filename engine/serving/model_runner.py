@@ -45,7 +45,7 @@ class ModelRunner:
         inputs = inputs_of(segments, model.device) | {"output_router_logits": False, "return_dict": True}
         for segment in segments if len(segments) > 1 or len(segments[0].tokens) > 1 else ():
             if segment.cache is not None:
-                model.fused_decoding.release(segment.cache)
+                model.decoder_of_tokens.release(segment.cache)
         if len(segments) == 1:  # with no shell it is the model's own call, and so the fused kernels where they apply
             (segment,) = segments
             within = any(length < segment.end for length in segment.snapshots)

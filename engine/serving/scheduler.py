@@ -17,6 +17,7 @@ from pagemoe.models.prefill import Segment
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.serving.model_runner import ModelRunner
 from pagemoe.serving.prefix_cache import Prefix, PrefixCache, common_start
+from pagemoe.serving.sampler import draw_ahead
 from pagemoe.serving.scoring import PassScorer
 from pagemoe.serving.sequence import End, Sequence
 from pagemoe.torch_internals import outside_function_modes
@@ -250,9 +251,11 @@ class Scheduler:
                 while sequence.ended is None and sequence.cached < last:  # alone, only the one at fault fails
                     self._serve({sequence: min(last - sequence.cached, self._count(sequence, self.limits.pass_tokens))})
             return
-        for sequence, row in zip(work, logits, strict=True):
+        ready = {s: row for s, row in zip(work, logits, strict=True) if s.cached == len(s.tokens)}
+        draw_ahead({sequence.sampler: row for sequence, row in ready.items() if sequence.generated})
+        for sequence, row in ready.items():
             try:
-                end = self._advance(sequence, row) if sequence.cached == len(sequence.tokens) else None
+                end = self._advance(sequence, row)
             except Exception as error:  # whatever goes wrong with one reply is that reply's alone
                 end = End("error", error)
             if end is not None:

@@ -101,7 +101,7 @@ class Sequence:
         return (self.generated - 1) / seconds if seconds else None
 
     @cached_property
-    def _sampler(self) -> Sampler:
+    def sampler(self) -> Sampler:
         """Made for the first token, since only the model's thread may use the device."""
         return Sampler(self._model, self._tokenizer, self._params, self.tokens, constraint=self._constraint)
 
@@ -127,12 +127,12 @@ class Sequence:
         """Choose the next token and emit its text. Returns the end if this is it, for the caller to `end` with."""
         if not self._params.max_new_tokens:
             return End("length")
-        token = self._sampler.choose(logits)
+        token = self.sampler.choose(logits)
         self.tokens.append(token)
         self._last_token_seconds = seconds = time.perf_counter() - self._created
         if self.generated == 1:
             self.first_token_seconds = seconds
-        stopped = token in self._sampler.end_tokens or token in self._end_tokens
+        stopped = token in self.sampler.end_tokens or token in self._end_tokens
         if self._top is not None and not (stopped and self._parser):  # a chat's scores are those of its text
             self._emit(scores_of(logits[None], [token], self._top)[0])
         final = stopped or self.generated >= self._params.max_new_tokens or seconds > self._most_seconds

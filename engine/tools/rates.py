@@ -69,7 +69,7 @@ def product_rate(tokens: int, width: int, like: Tensor) -> float:
 
 def link_rate(nbytes: int, device: torch.device) -> float:
     """Bytes a second from pinned memory to a GPU."""
-    source = torch.ones(min(nbytes, MOST_SAMPLE_BYTES), dtype=torch.uint8, pin_memory=True)
+    source = torch.ones(min(nbytes, MOST_SAMPLE_BYTES), dtype=torch.uint8).pin_memory()
     return len(source) / seconds_of(lambda: source.to(device, non_blocking=True), device)
 
 

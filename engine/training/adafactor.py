@@ -1,6 +1,7 @@
 """Adafactor over the trunk and the expert pages. Its state is a row and a column for each matrix."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from pagemoe.options import TrainConfig, check_number, check_pair
 from pagemoe.pager.header import Spec
 from pagemoe.pager.reader import row_blocks
 from pagemoe.training import cpu_update, fused
+from pagemoe.training.change import Change, one_by_one
 from pagemoe.training.optimizer import PagedOptimizer, Rule
 
 
@@ -28,13 +30,14 @@ class AdafactorRule(Rule):
             return {"variance": Spec(shape, dtype)}
         return {"row_var": Spec((*shape[:-1], 1), dtype), "col_var": Spec((*shape[:-2], 1, shape[-1]), dtype)}
 
-    def update(self, weight: Operand, grad: Operand, state: dict[str, Operand], step: int, group: Any) -> None:
-        if cpu_update.suits(weight, grad):
-            cpu_update.adafactor(weight, grad, state, step, group)
+    def update(self, changes: Sequence[Change], group: Any) -> None:
+        if cpu_update.suits(changes[0].weight, changes[0].grad):
+            one_by_one(cpu_update.adafactor)(changes, group)
         else:
-            fused.choose(fused.adafactor, _update, weight, grad, state)(weight, grad, state, step, group)
+            fused.choose(fused.adafactor, _update, changes[0])(changes, group)
 
 
+@one_by_one
 def _update(weight: Operand, grad: Operand, state: dict[str, Operand], step: int, group: Any) -> None:
     blocks: list[Index] = row_blocks(weight.shape, UPDATE_BLOCK_ELEMENTS) if len(weight.shape) == 2 else [...]
     moments = {name: operand.read(...) for name, operand in state.items()}

@@ -1,5 +1,6 @@
 """AdamW over the trunk and the expert pages."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from pagemoe.pager.header import Spec
 from pagemoe.pager.reader import row_blocks
 from pagemoe.torch_internals import fused_adamw_
 from pagemoe.training import fused
+from pagemoe.training.change import Change, one_by_one
 from pagemoe.training.optimizer import PagedOptimizer, Rule
 
 
@@ -30,10 +32,11 @@ class AdamWRule(Rule):
             ("exp_avg", "exp_avg_sq"), Spec(spec.shape, torch.bfloat16 if narrow else at_least_fp32(spec.dtype))
         )
 
-    def update(self, weight: Operand, grad: Operand, state: dict[str, Operand], step: int, group: Any) -> None:
-        fused.choose(fused.adamw, _update, weight, grad, state)(weight, grad, state, step, group)
+    def update(self, changes: Sequence[Change], group: Any) -> None:
+        fused.choose(fused.adamw, _update, changes[0])(changes, group)
 
 
+@one_by_one
 def _update(weight: Operand, grad: Operand, state: dict[str, Operand], step: int, group: Any) -> None:
     changing = (weight, state["exp_avg"], state["exp_avg_sq"])
     beta1, beta2 = group["betas"]

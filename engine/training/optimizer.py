@@ -2,9 +2,10 @@
 
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pagemoe.experts.gradients import Consume, squared_norm
+from pagemoe.experts.gradients import Consume, Finished, squared_norm
 from pagemoe.experts.module import experts_in, pagers_of, trunk_parameters
 from pagemoe.experts.pager import ExpertPager
 from pagemoe.experts.parallel import ALONE, PARALLEL_ATTRIBUTE, ParallelContext
@@ -20,17 +21,18 @@ from pagemoe.kernels.precision import at_least_fp32
 from pagemoe.kernels.rounding import Operand
 from pagemoe.loader.plain_trainers import warn_of_partial_clipping
 from pagemoe.memory.needs import Training
-from pagemoe.memory.plan import WINDOW
 from pagemoe.models.saved_view import SavedView
 from pagemoe.options import check_number
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.header import Spec
 from pagemoe.pager.interrupts import Deferred
-from pagemoe.pager.layout import Key, Tensors
-from pagemoe.pager.pool import Page
-from pagemoe.pager.spill_file import Rows, copy_rows
+from pagemoe.pager.layout import Key
+from pagemoe.pager.pool import Stream
+from pagemoe.pager.spill_file import Rows
+from pagemoe.training.change import Change
 from pagemoe.training.state import load_state, materialise_state
 from pagemoe.training.trunk import TrunkStorage
+from pagemoe.training.waves import ExpertPages, wave_and_window, waves_to_step
 
 
 class DivergedError(PagemoeError):
@@ -39,7 +41,7 @@ class DivergedError(PagemoeError):
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
-    """An optimiser's maths, for one tensor at a time."""
+    """An optimiser's maths, for one tensor or the same one of several experts."""
 
     master_weights: bool = False
 
@@ -50,7 +52,7 @@ class Rule:
     def moments(self, spec: Spec) -> dict[str, Spec]:
         raise NotImplementedError
 
-    def update(self, weight: Operand, grad: Operand, state: dict[str, Operand], step: int, group: Any) -> None:
+    def update(self, changes: Sequence[Change], group: Any) -> None:
         raise NotImplementedError
 
     def state(self, spec: Spec) -> dict[str, Spec]:
@@ -114,6 +116,12 @@ class PagedOptimizer(torch.optim.Optimizer):
         self.share.attach(self.storage.gradient)
 
     @property
+    def device(self) -> torch.device:
+        """Of the model, whose generator its dropout draws from."""
+        devices = chain((pager.cache.planner.device for pager in self.pagers), (p.device for p in self._trunk.values()))
+        return next(devices, torch.device("cpu"))
+
+    @property
     def _step_supports_amp_scaling(self) -> bool:
         """Only an enabled `GradScaler` asks. It would unscale the trunk's gradients and not the pages."""
         if any(pager.cache.gradients.squares for pager in self.pagers):
@@ -152,9 +160,12 @@ class PagedOptimizer(torch.optim.Optimizer):
             self._stepped_squares, self.grad_scale, self._reduced = [], 1.0, False
             if math.isfinite(norm):
                 self.diverged = True  # an error, or a second Ctrl-C, leaves this set
-                for number, pager in enumerate(self.pagers):
-                    self._step_experts(pager, number, scale)
-                self.share.step(partial(self._step_trunk, gradients, scale))
+                with ExitStack() as stack:  # the first experts arrive while the trunk is stepped
+                    waves = [stack.enter_context(waves_to_step(pager.cache)) for pager in self.pagers]
+                    self.share.step(partial(self._step_trunk, gradients, scale))
+                    for number, own in enumerate(waves):
+                        for wave in own:
+                            self._step_wave(number, wave, [scale] * len(wave))
                 self.diverged = False
         return loss
 
@@ -237,30 +248,25 @@ class PagedOptimizer(torch.optim.Optimizer):
             state = self.trunk_state(parameter)
             state["step"] += 1
             tensors = {key: value for key, value in state.items() if key != "step"}
-            self._update(parameter.detach(), gradient, tensors, state["step"], group, scale, names.get(parameter, ""))
-
-    def _step_experts(self, pager: ExpertPager, number: int, scale: float) -> None:
-        with pager.cache.in_use():
-            keys = pager.cache.trained.table.resident_first(sorted(pager.cache.gradients.squares))
-            with (
-                pager.cache.trained.stream(keys, window=WINDOW) as weights,
-                pager.cache.gradients.pool.stream(keys, window=WINDOW) as gradients,
-                pager.cache.state.stream(keys, write=True, window=WINDOW) as states,
-            ):
-                for weight, gradient, state in zip(weights, gradients, states, strict=True):
-                    self._step_expert(pager, number, weight.tensors, gradient, state, scale)
+            change = self._change(parameter.detach(), gradient, tensors, state["step"], scale, names.get(parameter, ""))
+            self.rule.update([change], group)
 
     @contextmanager
     def _stepping(self, pager: ExpertPager, number: int, keys: Sequence[Key]) -> Iterator[Consume]:
         """Step each expert as its backward ends. The global norm is not known yet, so each is clipped alone."""
         self._check_not_diverged()
-        with pager.cache.state.stream(keys, write=True, window=WINDOW) as states:
+        size, window = wave_and_window(pager.cache, [pager.cache.state])
+        with Stream(pager.cache.state, keys, write=True, window=window) as states:
 
-            def consume(gradient: Page, weights: Tensors, square: Tensor) -> None:
-                self._stepped_squares.append(float(square))
-                if not math.isfinite(square):
-                    self._diverge()
-                self._step_expert(pager, number, weights, gradient, next(states), self._clipping(math.sqrt(square)))
+            def consume(finished: Sequence[Finished]) -> None:
+                for part in (finished[start : start + size] for start in range(0, len(finished), size)):
+                    squares = [float(square) for _, _, square in part]
+                    self._stepped_squares += squares
+                    if not all(map(math.isfinite, squares)):
+                        self._diverge()
+                    wave = [ExpertPages(weights, gradient, states.open(gradient.key)) for gradient, weights, _ in part]
+                    self._step_wave(number, wave, [self._clipping(math.sqrt(square)) for square in squares])
+                    states.release(gradient.key for gradient, _, _ in part)
 
             yield consume
 
@@ -275,23 +281,23 @@ class PagedOptimizer(torch.optim.Optimizer):
         self.diverged = True
         raise DivergedError("a gradient is not finite, and stepping in backward cannot undo the experts it has stepped")
 
-    def _step_expert(
-        self, pager: ExpertPager, number: int, weights: Tensors, gradient: Page, state: Page, scale: float
-    ) -> None:
-        key, steps = gradient.key, self.expert_steps[number]
-        steps[key] = steps.get(key, 0) + 1
-        pager.cache.trained.mark_changed(key)
-        pager.layers[key[0]].version += 1
-        for tensor in state.tensors.values() if state.fresh else ():
-            tensor.zero_()
-        for name, grad in gradient.tensors.items():
-            own = {k.removeprefix(name + "."): t for k, t in state.tensors.items() if k.startswith(name + ".")}
-            group = self.param_groups[0] | ({"weight_decay": 0.0} if name in self.undecayed else {})
-            self._update(weights[name], grad, own, steps[key], group, scale, f"{number} {key} {name}")
+    def _step_wave(self, number: int, wave: Sequence[ExpertPages], scales: Sequence[float]) -> None:
+        """Its experts are of one layer."""
+        pager, steps, changes = self.pagers[number], self.expert_steps[number], defaultdict(list)
+        for (weights, (key, gradients, _), state), scale in zip(wave, scales, strict=True):
+            steps[key] = steps.get(key, 0) + 1
+            pager.cache.trained.mark_changed(key)
+            pager.layers[key[0]].version += 1
+            for name, grad in gradients.items():
+                own = {k.removeprefix(name + "."): t for k, t in state.tensors.items() if k.startswith(name + ".")}
+                change = self._change(weights[name], grad, own, steps[key], scale, f"{number} {key} {name}")
+                changes[name].append(replace(change, fresh=state.fresh))
+        for name, alike in changes.items():
+            self.rule.update(alike, self.param_groups[0] | ({"weight_decay": 0.0} if name in self.undecayed else {}))
 
-    def _update(
-        self, tensor: Tensor, grad: Rows, state: Mapping[str, Rows], step: int, group: Any, scale: float, name: str
-    ) -> None:
+    def _change(
+        self, tensor: Tensor, grad: Rows, state: Mapping[str, Rows], step: int, scale: float, name: str
+    ) -> Change:
         def operand(rows: Rows, part: str) -> Operand:
             return Operand(rows, at_least_fp32(tensor.dtype), tensor.device, (self.seed, step, name, part))
 
@@ -301,6 +307,4 @@ class PagedOptimizer(torch.optim.Optimizer):
         if "master" in operands:
             weight = operands.pop("master")
             weight.mirror = tensor
-            if step == 1:
-                copy_rows(weight.rows, tensor)
-        self.rule.update(weight, gradient, operands, step, group)
+        return Change(weight, gradient, operands, step)

@@ -66,15 +66,15 @@ def resume(run: Run, view: SavedView, optimizer: PagedOptimizer) -> None:
             for key in state.keys() - {"step"}:
                 check_match(run, f"{name}.{key}", saved.get(f"{name}.{key}"), state[key])
                 copy_rows(state[key], saved[f"{name}.{key}"])
-    _restore_random_state(saved, optimizer.parallel.data_rank)
+    _restore_random_state(saved, optimizer.parallel.data_rank, optimizer.device)
     optimizer.diverged = False
 
 
-def _restore_random_state(saved: Mapping[str, StoredTensor], data_rank: int) -> None:
-    cpu, cuda = (saved.get(random_state_name(data_rank, device)) for device in ("cpu", "cuda"))
+def _restore_random_state(saved: Mapping[str, StoredTensor], data_rank: int, device: torch.device) -> None:
+    cpu, cuda = (saved.get(random_state_name(data_rank, kind)) for kind in ("cpu", "cuda"))
     if cpu is None:  # the run had fewer ranks
         torch.manual_seed(derive_seed(saved[random_state_name(0, "cpu")][...].numpy().tobytes().hex(), data_rank))
         return
     torch.set_rng_state(cpu[...])
-    if cuda is not None and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(cuda[...])
+    if cuda is not None and device.type == "cuda":
+        torch.cuda.set_rng_state(cuda[...], device)

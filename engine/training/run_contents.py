@@ -19,8 +19,8 @@ def trunk_state(optimizer: PagedOptimizer) -> dict[str, Rows]:
     parallel, tensors = optimizer.parallel, dict[str, Rows]()
     if parallel.rank == parallel.data_rank * (parallel.size // parallel.data_size):
         tensors[random_state_name(parallel.data_rank, "cpu")] = torch.get_rng_state()
-        if torch.cuda.is_initialized():
-            tensors[random_state_name(parallel.data_rank, "cuda")] = torch.cuda.get_rng_state()
+        if optimizer.device.type == "cuda":
+            tensors[random_state_name(parallel.data_rank, "cuda")] = torch.cuda.get_rng_state(optimizer.device)
     for name, state in _owned_state(optimizer).items():
         tensors |= {f"{name}.{part}": value for part, value in state.items() if part != "step"}
     return tensors

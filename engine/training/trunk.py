@@ -1,4 +1,4 @@
-"""The trunk's gradients and optimiser state, which move to disk when the plan has no room for them."""
+"""The trunk's gradients and optimiser state, which leave the device when the plan has no room for them."""
 
 import torch
 from torch import Tensor
@@ -34,12 +34,16 @@ class TrunkStorage:
         return parameter.grad
 
     def new_state(self, name: str, spec: Spec, device: torch.device) -> Rows:
-        zeros = torch.zeros((), dtype=spec.dtype, device=device).expand(spec.shape)
+        zeros = torch.zeros((), dtype=spec.dtype, device="cpu" if self._state_on_host else device).expand(spec.shape)
         return self._spill_file.put(name, zeros) if self._spills_state else zeros.clone()
 
     def placed(self, name: str, state: Rows) -> Rows:
-        """`state`, moved to disk if a larger batch has since taken its room."""
-        return self._spill_file.put(name, state) if self._spills_state and isinstance(state, Tensor) else state
+        """`state`, moved to RAM or disk if a larger batch has since taken its room."""
+        if not isinstance(state, Tensor):
+            return state
+        return (
+            self._spill_file.put(name, state) if self._spills_state else state.cpu() if self._state_on_host else state
+        )
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -48,6 +52,10 @@ class TrunkStorage:
     @property
     def _spills_state(self) -> bool:
         return self._pager is not None and self._pager.cache.planner.plan.spill_trunk_state
+
+    @property
+    def _state_on_host(self) -> bool:
+        return self._pager is not None and self._pager.cache.planner.plan.trunk_state_on_host
 
     def _spill_gradient(self, parameter: Tensor) -> None:
         assert self._pager is not None

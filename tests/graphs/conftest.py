@@ -2,6 +2,7 @@ import functools
 import importlib.util
 
 import pytest
+import torch
 
 collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["*.py"]
 
@@ -16,6 +17,11 @@ def small(tmp_path_factory):
         return save_small(tmp_path_factory.mktemp(family), family, **changes)
 
     return get
+
+
+@pytest.fixture
+def seeded():
+    torch.manual_seed(0)
 
 
 @pytest.fixture(params=["fake", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -10,7 +10,7 @@ from graph_support import EXPERTS, LAYERS, assert_pool_is_sound, build_on, modul
 from quant_support import dequantised_stock, packed, run, step, tokens
 
 import pagemoe
-from pagemoe.decode.graphs import caches
+from pagemoe.decode.graphs import session
 from pagemoe.decode.paths import path_of
 from pagemoe.serving.model_runner import ModelRunner, Segment
 from pagemoe.tools.report.trace import Trace
@@ -81,7 +81,7 @@ def test_a_step_is_one_replay_whichever_way_its_streams_interleave(small):
 
 
 def test_prefill_and_decoding_share_the_slots_the_rates_and_the_cache(small, gpu, monkeypatch):
-    monkeypatch.setattr(caches, "SPARE_POSITIONS", 2)
+    monkeypatch.setattr(session, "SPARE_POSITIONS", 2)
     model, twin, ids = build_on(gpu, small(), resident=7), pagemoe.build_paged(small(), "cpu", resident=7), tokens(11)
     model.graph_decoding.prepare(model)
     for layer in range(LAYERS):  # forget the made-up token of the check

@@ -10,11 +10,11 @@ from quant_support import run, step, tokens
 from training_support import cli
 
 from pagemoe.decode.graphs import device
-from pagemoe.decode.graphs.segments import Layer
+from pagemoe.decode.graphs.lowering import Lowering
 from pagemoe.decode.paths import path_of
 from pagemoe.kernels import backends
-from pagemoe.kernels.triton import layer as cuda_layer
 from pagemoe.kernels.triton import paging as cuda_paging
+from pagemoe.kernels.triton import pointwise
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.files import DataFile
 from pagemoe.serving.scheduler import Limits, Scheduler
@@ -43,7 +43,7 @@ class NeverWaits(FakeGpu):
             self._late = event
 
     def _record(self, work):
-        return super()._record(lambda: (work(), FakeGpu.wait(self, self._late)))
+        return super()._record(lambda: (work(), "_late" in vars(self) and FakeGpu.wait(self, vars(self).pop("_late"))))
 
 
 class ReplaysNothing(FakeGpu):
@@ -53,8 +53,11 @@ class ReplaysNothing(FakeGpu):
 
 
 def reads_on_the_host(monkeypatch):
-    scores = Layer.scores
-    monkeypatch.setattr(Layer, "scores", lambda self, x: scores(self, x) + 0 * x.sum().item())
+    def finish(self, x, original=Lowering.finish):
+        self.program.call(lambda y: y.add_(0 * y.sum().item()), self.solid(x))
+        return original(self, x)
+
+    monkeypatch.setattr(Lowering, "finish", finish)
     return FakeGpu()
 
 
@@ -71,7 +74,6 @@ class RefusesToLaunch(FakeGpu):
 
 FAULTS = {
     "a short pull": (lambda _: Faulty(cuda_paging.pull_kernel, WORDS=4096), "differ"),
-    "wrong weights": (lambda _: Faulty(cuda_layer.route_kernel, RENORMALISE=False), "differ"),
     "a race": (lambda _: NeverWaits(), "differ"),
     "an empty graph": (lambda _: ReplaysNothing(), "differ"),
     "a host read": (reads_on_the_host, "item needs the host"),
@@ -84,7 +86,7 @@ def test_a_faulty_graph_is_dropped_with_one_warning_and_harms_nothing(small, mon
     make, cause = FAULTS[fault]
     folder = small(num_experts=2) if fault == "a race" else small()  # with two experts, every guess is right
     model, ids = build_on(make(monkeypatch), folder, resident=3), tokens(7)
-    with pytest.warns(UserWarning, match=f"falls back.*{cause}") as warned:
+    with pytest.warns(UserWarning, match=f"failed the check.*{cause}") as warned:
         found = run(model, ids, [4, 1, 1, 1])[0]
     assert len(warned) == 1 and path_of(model).name == "modules" and cause in path_of(model).words
     assert_within(found, step(load_stock(folder), ids)[0], TOLERANCE)
@@ -105,12 +107,16 @@ def test_a_sound_graph_passes_in_a_model_that_magnifies_rounding(small):
     assert path_of(model).name == "graph"
 
 
+def test_a_block_whose_kernel_is_wrong_is_captured_as_its_stock_module(small):
+    model, ids = build_on(Faulty(pointwise.route_kernel, RENORMALISE=False), small(), resident=3), tokens(6)
+    with module_passes(model, 1):
+        found = run(model, ids, [4, 1, 1])[0]
+    assert path_of(model).name == "graph" and path_of(model).stock == ("Qwen3MoeSparseMoeBlock",)
+    assert_within(found, step(load_stock(small()), ids)[0], TOLERANCE)
+
+
 UNFIT = {
-    "serve only": ("qwen2_moe", {}, {}),
-    "sliding window": ("mixtral", {"sliding_window": 2}, {}),
-    "no experts": ("qwen3_moe", {"mlp_only_layers": [0]}, {}),
-    "head size": ("qwen3_moe", {"head_dim": 24}, {}),
-    "adapters": ("qwen3_moe", {}, {"trainable": "lora"}),
+    "changes with the length": ("qwen3_moe", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}),
     "reference dispatch": ("qwen3_moe", {}, {"dispatch": "rectangle"}),
     "dtype": ("qwen3_moe", {}, {"dtype": torch.float64}),
 }

@@ -28,3 +28,28 @@ def test_loading_goes_on_while_later_pieces_are_pinned_and_the_graph_reads_them_
     assert_pool_is_sound(model)
     model.pager.close()
     assert not gpu.pinned
+
+
+def test_a_new_plan_keeps_the_pinned_frames_and_their_pages(small, monkeypatch):
+    model = build_on(gpu := FakeGpu(), small(), resident=3)
+    pool, keys = model.pager.cache.weights, [(layer, expert) for layer in range(2) for expert in range(6)]
+    monkeypatch.setattr(pinning, "PIECE_BYTES", 5 * pool.slot_bytes)
+
+    def resized(slots, frames):
+        pool.allocate(slots, model.device, copy_engine=gpu.copy_engine, frames=frames)
+        assert pool.host.pinned.complete() and sum(gpu.pinned.values()) == frames * pool.slot_bytes
+        pool.host.table.check()
+        return list(gpu.pinned), dict(pool.host.table.slot_of)
+
+    with model.pager.cache.in_use():
+        with pool.stream(keys, write=True) as pages:
+            for number, page in enumerate(pages):
+                page.tensors["down_proj"].fill_(number)
+        pieces, held = resized(2, 12)
+        assert resized(4, 12) == resized(4, 12) == (pieces, held) and len(held) == 12
+        assert pool.counters.bytes_written == 0
+        fewer, kept = resized(4, 8)
+        assert fewer[0] == pieces[0] and kept == {key: frame for key, frame in held.items() if frame < 5}
+        assert resized(1, 11)[0][:2] == fewer
+        with pool.stream(keys) as pages:
+            assert [page.tensors["down_proj"].unique().tolist() for page in pages] == [[n] for n in range(12)]

@@ -20,6 +20,7 @@ from pagemoe.kernels import backends, selfcheck
 from pagemoe.kernels.rounding import Operand
 from pagemoe.quant.formats import BlockFp8, Int4, Int8, Mxfp4
 from pagemoe.training import fused
+from pagemoe.training.change import Change
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 SWIGLU = ExpertMaths(first="gate_up_proj", last="down_proj")
@@ -50,9 +51,11 @@ def update_launches(dtype, mirror):
     found, weight = [], operand()
     backends.launch = lambda *arguments, **options: found.append((arguments, options))
     weight.mirror, group = mirror and operand(dtype=mirror).rows, fused._CHECK_GROUP
-    fused.adamw(weight, operand(), {"exp_avg": operand(), "exp_avg_sq": operand()}, 1, group | {"eps": 0.1})
+    fused.adamw([Change(weight, operand(), {"exp_avg": operand(), "exp_avg_sq": operand()}, 1)], group | {"eps": 0.1})
     state = {"row_var": operand((32, 1), torch.float32), "col_var": operand((1, 256), torch.float32)}
-    fused.adafactor(weight, operand(), state, 1, group | {"eps": (None, 0.1)})
+    vector = Change(operand((256,)), operand((256,)), {"variance": operand((256,), torch.float32)}, 1)
+    for change in (Change(weight, operand(), state, 1), vector)[: 1 if mirror is None else 2]:
+        fused.adafactor([change], group | {"eps": (None, 0.1)})
     return found
 
 
@@ -60,13 +63,13 @@ def main(extent, *capabilities):
     launches = launches_of(SWIGLU, BF16, BF16, False)
     if extent == "all":
         launches += [launch for kind in OTHERS for launch in launches_of(*kind)]
-        launches += update_launches(torch.float32, torch.float16)
     else:
         _, _, _, gate_gradient, outer, _, _, squares, _ = launches
         gate = launches_of(LORA.with_format(Int4()), BF16, BF16, True)[1]  # quantised, biased and adapted too
         launches = [gate_gradient, gate, outer, squares]
     launches += update_launches(BF16, None)
-    for capability in map(int, capabilities):
+    mirrored = update_launches(torch.float32, torch.float16)
+    for number, capability in enumerate(map(int, capabilities)):
         # Triton keeps its target by device, so each capability is a device of its own.
         triton.runtime.driver.set_active(
             SimpleNamespace(
@@ -75,7 +78,7 @@ def main(extent, *capabilities):
                 get_current_target=lambda target=capability: GPUTarget("cuda", target, 32),
             )
         )
-        for (kernel, grid, *arguments), options in launches:
+        for (kernel, grid, *arguments), options in launches + (mirrored if extent == "all" or not number else []):
             binary = kernel.run(*arguments, grid=grid, warmup=True, **options)
             record = {"name": binary.name, "capability": capability, "shared": binary.metadata.shared}
             record["magic"] = binary.asm["cubin"][1:4].decode()

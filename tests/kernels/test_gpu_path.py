@@ -15,10 +15,13 @@ from quant_support import packed
 from training_support import build, micro_batches, optimizer_state, train
 
 from pagemoe.experts.executors import tiled_check
-from pagemoe.kernels import matrix
+from pagemoe.experts.routing import Routing
+from pagemoe.kernels import backends, matrix
 from pagemoe.memory import plan as plans
+from pagemoe.memory.needs import Training
 from pagemoe.memory.offload import Offload
 from pagemoe.pager.copy_engine import CudaCopyEngine
+from pagemoe.pager.pool import Pool
 from pagemoe.training import fused
 from support import (
     EXPERTS,
@@ -116,6 +119,53 @@ def test_stepping_in_backward_waits_for_the_kernels(small, counts):
     paged, resident = (train(on_device(small, "experts", resident=n), 1, 1, **settings).model for n in (4, None))
     assert_same_bits(snapshot(paged), snapshot(resident))
     assert "adafactor_kernel" in counts.kernels
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adafactor"])
+def test_a_wave_of_any_size_is_stepped_in_the_same_few_launches_and_never_waited_for(tmp_path, counts, optimizer):
+    found = []
+    for experts in (2, 7):
+        sizes = {"num_local_experts": experts, "num_experts_per_tok": experts, "num_hidden_layers": 1}
+        sizes |= {"intermediate_size": 8}
+        folder = save_stock(tmp_path / str(experts), "gpt_oss", layer_types=["full_attention"], **sizes)
+        trainer = train(on_device(folder, "experts"), 0, optimizer=optimizer)  # each expert has four tensors
+        with mock.patch.object(backends, "runs_triton", lambda _: False):
+            trainer.backward(trainer(**token_batch(length=3, device="cuda")).loss)
+        step_wave = trainer.optimizer._step_wave
+
+        def counted(number, wave, scales, step_wave=step_wave):
+            with stand_in.counting() as counts:
+                step_wave(number, wave, scales)
+            found.append((len(wave), counts.launches.total(), counts.syncs.total()))
+
+        trainer.optimizer._step_wave = counted
+        trainer.optimizer.step()
+    assert found == [(experts, found[0][1], 0) for experts in (2, 7)] and 4 <= found[0][1] <= 40
+
+
+def test_the_first_wave_is_launched_before_any_guess_is_queued_and_ends_in_one_event(deep, monkeypatch):
+    model, order = on_device(deep, None, resident=2 * EXPERTS), []
+    model(**token_batch(length=40, device="cuda"))
+    mark = CudaCopyEngine.mark
+    monkeypatch.setattr(CudaCopyEngine, "mark", lambda engine: order.append("mark") or mark(engine))
+    monkeypatch.setattr(Pool, "prefetch", lambda *_: order.append("prefetch"))
+    monkeypatch.setattr(backends, "launch", lambda *_, **__: order.append("launch"))
+    monkeypatch.setattr(tiled_check, "checked", lambda _: True)
+    layer, tokens = model.pager.layers[0], torch.ones(EXPERTS, model.config.hidden_size, device="cuda")
+    index = torch.arange(EXPERTS).view(-1, 1).repeat(1, TOP_K).cuda()
+    with stand_in.triton_capable(), model.pager.cache.in_use():
+        layer.run_forward(model.pager.step, Routing(index, EXPERTS), tokens, tokens[:, :TOP_K].contiguous(), [(1, 0)])
+    assert order.index("launch") < order.index("prefetch") and order.count("mark") == 1
+
+
+def test_the_trunks_state_goes_to_ram_before_disk_and_changes_no_bit(small, counts, monkeypatch):
+    expected = train(on_device(small), 2, 1, optimizer="adamw")
+    monkeypatch.setattr(Training, "trunk_state_bytes", property(lambda _: 1 << 28))
+    found = train(on_device(small, device_memory="300MiB"), 2, 1, optimizer="adamw")
+    plan = found.model.pager.cache.planner.plan
+    assert plan.trunk_state_on_host and not plan.spill_trunk_state
+    assert all(state["exp_avg"].is_cpu for state in found.optimizer.state.values())
+    assert_same_bits(snapshot(found.model), snapshot(expected.model))
 
 
 def test_each_layer_arrives_while_the_one_before_computes_and_only_once(deep, monkeypatch):

@@ -14,6 +14,7 @@ from pagemoe.pager.header import Spec
 from pagemoe.pager.spill_file import SpillFile
 from pagemoe.pager.stats import Counters
 from pagemoe.training import fused
+from pagemoe.training.change import Change
 from support import assert_same_bits, assert_within
 
 pytestmark = KERNEL_MARKS
@@ -53,8 +54,9 @@ def stepped(name, dtype, steps=3, shape=(18, 261), **options):
 
 
 @each_optimizer
-def test_weights_and_state_match_float64(launched, name):
-    weight, state, exact, exact_state = stepped(name, torch.float32)
+@pytest.mark.parametrize("shape", [(70, 131), (131,), ()], ids=str)
+def test_weights_and_state_match_float64(launched, name, shape):
+    weight, state, exact, exact_state = stepped(name, torch.float32, shape=shape)
     assert_within(weight.double(), exact, 1e-6)
     for key in exact_state.keys() - {"step"}:
         assert_within(state[key].double(), exact_state[key], 1e-6 * exact_state[key].abs().max())
@@ -82,10 +84,10 @@ def test_bf16_goes_to_a_neighbour_of_the_exact_value_with_the_right_odds(launche
 
 @each_optimizer
 def test_operands_on_disk_give_the_same_bits(launched, name, tmp_path, monkeypatch):
-    monkeypatch.setattr(fused, "UPDATE_BLOCK_ELEMENTS", 16 * 21)
+    monkeypatch.setattr(fused, "UPDATE_BLOCK_ELEMENTS", 64 * 21)
     spill_file, results = SpillFile(lambda: tmp_path, Counters()), []
     for place in (lambda tensor: tensor, functools.partial(spill_file.put, "operand")):
-        weight, grad = (normal((37, 21), seed, torch.bfloat16) for seed in range(2))
+        weight, grad = (normal((137, 21), seed, torch.bfloat16) for seed in range(2))
         optimizer = OPTIMIZERS[name][0](nn.Linear(1, 1), **OPTIMIZERS[name][2])
         specs = optimizer.rule.state(Spec.of(weight))
         state = {key: place(normal(spec.shape, 2, spec.dtype).abs()) for key, spec in specs.items()}
@@ -93,10 +95,12 @@ def test_operands_on_disk_give_the_same_bits(launched, name, tmp_path, monkeypat
             key: Operand(rows, torch.float32, DEVICE, (key,))
             for key, rows in ({"weight": weight, "grad": place(grad)} | state).items()
         }
-        getattr(fused, name)(operands.pop("weight"), operands.pop("grad"), operands, 2, optimizer.param_groups[0])
+        getattr(fused, name)(
+            [Change(operands.pop("weight"), operands.pop("grad"), operands, 2)], optimizer.param_groups[0]
+        )
         results.append([weight, *(rows[...].cpu() for rows in state.values())])
     assert_same_bits(*results)
-    assert len(launched) == (4 if name == "adamw" else 12)  # whole, then in three blocks
+    assert len(launched) == (4 if name == "adamw" else 5 + 11)  # whole, then in three blocks
 
 
 @each_optimizer

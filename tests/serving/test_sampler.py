@@ -1,12 +1,14 @@
 """The sampler picks what stock `generate` picks, whatever the request or the generation config asks for."""
 
 import pytest
+import stand_in
 import torch
 from serving_support import drain, random_prompt, reply_of, stock, stock_tokens, submit
 
+import pagemoe
 from pagemoe.options import SamplingParams
 from pagemoe.pager.errors import PagemoeError
-from pagemoe.serving.sampler import Sampler
+from pagemoe.serving.sampler import Sampler, draw_ahead
 
 GREEDY_CONFIGS = [
     {"no_repeat_ngram_size": 1},
@@ -29,9 +31,10 @@ SAMPLING_CONFIGS = [{"typical_p": 0.3}, {"min_p": 0.5}, {"epsilon_cutoff": 0.5},
 @pytest.mark.parametrize(
     "options", [{}, {"temperature": 1.3, "top_k": 0, "top_p": 0.7}, {"top_k": 9, "temperature": 1.0, "min_p": 0.3}]
 )
-def test_a_seed_gives_the_sample_of_generate_in_any_batch(options, tiny, open_service):
+@pytest.mark.parametrize("penalty", [1.0, 1.3])  # without one, they share the work
+def test_a_seed_gives_the_sample_of_generate_in_any_batch(options, penalty, tiny, open_service):
     service, prompt = open_service(tiny), random_prompt(5, 0)
-    options = {"temperature": 0.8, "repetition_penalty": 1.3} | options
+    options = {"temperature": 0.8, "repetition_penalty": penalty} | options
     sequences = [submit(service, prompt, 12, seed=seed, **options) for seed in (1, 2, 1)]
     drain(service)
     replies = [reply_of(sequence) for sequence in sequences]
@@ -73,3 +76,19 @@ def test_a_generation_config_that_transformers_refuses_is_named(tiny, open_servi
     service.model.generation_config.repetition_penalty = -1.0
     with pytest.raises(PagemoeError, match=r"generation config cannot be followed.*penalty"):
         service.scheduler.finish(submit(service, [1], 2))
+
+
+@pytest.mark.stand_in
+def test_a_batch_is_sampled_on_the_device_with_one_wait(tiny):
+    model, tokenizer = pagemoe.build_paged(tiny, "cuda"), stock(tiny)[1]
+    usual, logits = {"temperature": 0.7, "top_p": 0.9}, torch.randn(6, 260).cuda()
+    kinds = [*[usual] * 4, {"temperature": 0}, usual | {"frequency_penalty": 0.5, "logit_bias": {3: 1.0}}]
+    together, alone = (
+        [Sampler(model, tokenizer, SamplingParams(seed=n, **kind), [1]) for n, kind in enumerate(kinds)] for _ in "12"
+    )
+    for _ in range(2):
+        with stand_in.counting() as counts:
+            draw_ahead(dict(zip(together, logits, strict=True)))
+            found = [sampler.choose(row) for sampler, row in zip(together, logits, strict=True)]
+        assert counts.syncs.total() == 1
+        assert found == [sampler.choose(row) for sampler, row in zip(alone, logits, strict=True)]

@@ -44,6 +44,7 @@ def _cuda_module():
         "device_count": 1,
         "current_device": 0,
         "get_device_capability": (7, 5),
+        "get_device_name": "Stand-in",
         "get_amp_supported_dtype": [torch.float16, torch.bfloat16],
         "mem_get_info": (MEMORY, MEMORY),
         "memory_allocated": 0,

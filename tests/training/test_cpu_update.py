@@ -10,6 +10,7 @@ from pagemoe.pager.spill_file import SpillFile
 from pagemoe.pager.stats import Counters
 from pagemoe.training import cpu_update
 from pagemoe.training.adafactor import AdafactorRule
+from pagemoe.training.change import Change
 from support import assert_same_bits
 
 pytestmark = pytest.mark.kernels
@@ -55,7 +56,7 @@ def test_neither_spilling_nor_threads_change_a_bit(tmp_path):
         state = {name: Operand(rows, torch.float32, CPU, (name,)) for name, rows in tensors.items()}
         torch.set_num_threads(threads)
         try:
-            rule.update(state.pop("weight"), state.pop("grad"), state, 1, group)
+            rule.update([Change(state.pop("weight"), state.pop("grad"), state, 1)], group)
         finally:
             torch.set_num_threads(1)
         found.append({name: rows[...] for name, rows in tensors.items()})

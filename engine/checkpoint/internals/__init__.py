@@ -17,7 +17,6 @@ from pagemoe.checkpoint.internals.cache import (
     cache_keyword,
     cache_length,
     new_cache,
-    plain_cache_layers,
 )
 from pagemoe.checkpoint.internals.experts import maths_of, post_norm_of, stock_experts, strip_experts
 from pagemoe.checkpoint.internals.generation import NeverCompiled, causal_output, logits_processors, stale_cache_length
@@ -66,7 +65,6 @@ __all__ = [
     "maths_of",
     "new_cache",
     "places_of",
-    "plain_cache_layers",
     "post_norm_of",
     "quiet",
     "random_trunk",

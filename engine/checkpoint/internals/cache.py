@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from transformers import PreTrainedModel
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicCache
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
 
@@ -15,13 +15,6 @@ def cache_in(arguments: Mapping[str, Any]) -> Any:
 
 def cache_length(cache: Any) -> int:
     return 0 if cache is None else int(cache.get_seq_length())
-
-
-def plain_cache_layers(cache: Any) -> list[Any] | None:
-    """The layers of a KV cache that has begun and only ever grows. Each has `keys` and `values`."""
-    if type(cache) is not DynamicCache or cache.offloading or not cache.get_seq_length():
-        return None
-    return cache.layers if all(type(layer) is DynamicLayer and layer.is_initialized for layer in cache.layers) else None
 
 
 def cache_argument(names: Container[str]) -> str:

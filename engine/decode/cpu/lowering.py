@@ -12,12 +12,11 @@ from torch import Tensor
 from pagemoe.decode import blocks
 from pagemoe.decode.blocks import Angles, Block, Chain, Experts, Norm, Pairing, Router, Stock
 from pagemoe.decode.route_predictor import guessed
+from pagemoe.decode.state import STATE_FIELDS
 from pagemoe.experts.layer import TokenDispatcher
 from pagemoe.kernels.cpu.blocks import attention, linear, machine, pointwise, recurrent, routing
 from pagemoe.kernels.cpu.blocks.program import NAMES, Place, Program
 from pagemoe.kernels.projection import Projection
-
-STATE_FIELDS = 4
 
 
 @dataclass(frozen=True)

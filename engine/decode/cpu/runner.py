@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from pagemoe.checkpoint import cache_layers, internals
-from pagemoe.decode.arguments import is_plain, left_padding
+from pagemoe.decode.arguments import one_each, only_infers, single_tokens
 from pagemoe.decode.blocks import Decoder, Mixer, Stock
-from pagemoe.decode.cpu.linear import untracked
-from pagemoe.decode.cpu.state import Sequences, Unfit, memory_dtype_of
+from pagemoe.decode.check import CheckedBlocks
 from pagemoe.decode.describe.decoder import describe
+from pagemoe.decode.state import Sequences, Unfit, memory_dtype_of
 from pagemoe.decode.watch import watch
-from pagemoe.kernels import selfcheck
 from pagemoe.kernels.matrix import KINDS, cpu_kernels
 from pagemoe.memory.needs import BATCH_SPARE_POSITIONS
 from pagemoe.models.paged import PagedModel
@@ -47,7 +46,7 @@ class FusedDecoding:
         self.enabled = True
         self._lock = threading.Lock()
         self._known: _Known | None = None
-        self._checked: tuple[object, frozenset[str] | None] = None, None  # the modules, and their look-alikes
+        self._blocks = CheckedBlocks("the CPU's decoding step")
 
     def decoder_of(self, model: PagedModel) -> Decoder | None:
         """The blocks that it runs, checked, or None if this model decodes through its modules."""
@@ -61,36 +60,25 @@ class FusedDecoding:
 
     def forward(self, model: PagedModel, arguments: dict[str, Any]) -> Any:
         """The model's output, or None if this pass is not one for the kernels."""
-        ids, cache = arguments.get("input_ids"), internals.cache_in(arguments)
-        if ids is None or ids.shape[1:] != (1,) or not 0 < len(ids) <= _MOST_SEQUENCES or not ids.is_cpu:
+        if (given := single_tokens(model, arguments, _MOST_SEQUENCES)) is None:
             return None
-        if not is_plain(arguments) or not cache_layers.layers_of(cache):
-            return None
-        length = internals.cache_length(cache)
-        positions = _positions(arguments.get("position_ids"), len(ids), length)
-        padding = left_padding(arguments.get("attention_mask"), len(ids), length)
-        if positions is None or padding is None or not length:
-            return None
-        logits = self._run(model, ids[:, 0], [Sequences(cache, positions, padding)])
-        return None if logits is None else internals.causal_output(logits[:, None], cache)
+        logits = self._run(model, given[0], [given[1]])
+        return None if logits is None else internals.causal_output(logits[:, None], given[1].cache)
 
     def forward_many(self, model: PagedModel, tokens: list[int], caches: list[Any]) -> Tensor | None:
         """A token for each of several caches, reading each weight once. Each gets the bits that it would alone."""
-        if model.pager.cache.elsewhere or not all(map(cache_layers.layers_of, caches)):
+        if model.pager.cache.elsewhere or (batch := one_each(caches)) is None:
             return None
-        batch = [Sequences(cache, [internals.cache_length(cache)], [0]) for cache in caches]
         return self._run(model, torch.tensor(tokens, device="cpu"), batch)
 
     def release(self, cache: Any) -> None:
         """Let go of this cache's store, which would otherwise stay alive while transformers extends the cache."""
         for step in self._known.steps.values() if self._known else ():
-            step.release(cache)
+            step.bindings.release(cache)
 
     def _run(self, model: PagedModel, ids: Tensor, batch: Sequence[Sequences]) -> Tensor | None:
         experts = model.pager.cache
-        if model.training or not untracked() or (experts.elsewhere and len(ids) > 1):
-            return None
-        if any(getattr(model.config, name, None) for name in ("output_hidden_states", "output_attentions")):
+        if not only_infers(model) or (experts.elsewhere and len(ids) > 1):
             return None
         if (known := self._look_at(model)) is None or known.decoder is None:
             return None
@@ -121,18 +109,9 @@ class FusedDecoding:
     def _describe(self, model: PagedModel) -> Decoder | None:
         if model.dtype not in KINDS or not _worth_running(describe(model)) or cpu_kernels() is None:
             return None
-        from pagemoe.decode.cpu.check import look_alikes
-        from pagemoe.decode.cpu.lowering import accepts
+        from pagemoe.decode.cpu.check import RUNNER
 
-        modules = [(name, type(module)) for name, module in model.named_modules()]
-        if self._checked[0] != modules:
-            self._checked = modules, None
-
-            def check() -> None:
-                self._checked = modules, look_alikes(model)
-
-            selfcheck.passes("the CPU's decoding step", check)
-        decoder = None if self._checked[1] is None else describe(model, self._checked[1], accepts)
+        decoder = self._blocks.of(model, RUNNER)
         return decoder if _worth_running(decoder) else None
 
     def _step_of(self, model: PagedModel, known: _Known, memory_dtype: torch.dtype) -> "Step | None":
@@ -163,13 +142,3 @@ def _with_experts(model: PagedModel, unchanged: Callable[[], bool]) -> Callable[
 
     first = state()
     return lambda: unchanged() and state() == first
-
-
-def _positions(given: Any, sequences: int, length: int) -> list[int] | None:
-    """One for each sequence. A model that also takes images has several, which are the same for text."""
-    if given is None:
-        return [length] * sequences
-    if not isinstance(given, Tensor) or given.shape[-2:] not in ((sequences, 1), (1, 1)) or given.is_floating_point():
-        return None
-    first, *others = given.reshape(-1, given.shape[-2]).tolist()
-    return first * (sequences // len(first)) if all(other == first for other in others) else None

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from pagemoe.checkpoint import cache_layers, internals
+from pagemoe.checkpoint import cache_layers
 from pagemoe.decode.blocks import Angles, Block, Chain, Decoder, Layer, Linear, Residual, Scale, Stock, Sum, walk
 from pagemoe.decode.describe.feed_forward import experts, feed_forward
 from pagemoe.decode.describe.mixers import mixer
 from pagemoe.decode.describe.parts import Parts, Unknown, norm, projection
+from pagemoe.decode.stock import takes_cache
 from pagemoe.models.paged import PagedModel
 
 # A module that lacks an attribute, or holds something else under its name, is not the block that it resembles.
@@ -107,10 +108,10 @@ class _Reader:
         if "mixer" in parts.left:  # one block to a layer
             only = parts.take("mixer")
             blocks = (
-                Residual(branch=(normed("norm"), mixing(only) if _takes_cache(only) else self._feed_forward(only))),
+                Residual(branch=(normed("norm"), mixing(only) if takes_cache(only) else self._feed_forward(only))),
             )
         else:
-            mixers = [name for name, part in parts.left.items() if isinstance(part, nn.Module) and _takes_cache(part)]
+            mixers = [name for name, part in parts.left.items() if isinstance(part, nn.Module) and takes_cache(part)]
             first: Chain = normed("input_layernorm", "operator_norm"), mixing(parts.take(*mixers))
             mlps = [self._feed_forward(parts.take(name)) for name in _FEED_FORWARD if name in parts.left]
             if not mlps:
@@ -132,8 +133,3 @@ class _Reader:
             blocks = *blocks, Scale(weight=scalar)
         parts.finish()
         return blocks
-
-
-def _takes_cache(module: nn.Module) -> bool:
-    names = inspect.signature(module.forward).parameters
-    return internals.cache_argument(names) in names

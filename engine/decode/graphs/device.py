@@ -17,8 +17,8 @@ Work = Callable[[], None]
 class Tiles:
     """How kernels divide their work. Each is a power of two."""
 
-    rows: int = 8  # of an expert's matrix, for one program
-    columns: int = 256
+    matrix: tuple[int, int] = (8, 256)  # the rows of one program, and the columns that it takes at a time
+    values: int = 1024  # of a row, for one program
     splits: int = 32  # programs that share the positions of one key head
     positions: int = 32  # that each takes at a time
     pullers: int = 64  # with `words`, these keep 1 MiB in flight over the link
@@ -41,6 +41,9 @@ class Device(Protocol):
 
     def wait(self, event: Any) -> None:
         """Hold later work on this stream until the event fires."""
+
+    def run(self, work: Work) -> None:
+        """Queue its launches and torch's operations once, in order."""
 
     def capture(self, work: Work) -> Work:
         """Runs `work` once, then records it, and returns what queues a replay.
@@ -79,6 +82,9 @@ class CudaDevice:
 
     def wait(self, event: Any) -> None:
         torch.cuda.current_stream().wait_event(event)
+
+    def run(self, work: Work) -> None:
+        work()
 
     def capture(self, work: Work) -> Work:
         torch.cuda.synchronize()

@@ -1,4 +1,4 @@
-"""The weights pool's page table, on loan to the device."""
+"""A pool's page table, on loan to the device."""
 
 from functools import partial
 
@@ -11,6 +11,7 @@ from pagemoe.decode.graphs.device import Device
 from pagemoe.experts.pager import ExpertPager
 from pagemoe.kernels.triton import paging as kernels
 from pagemoe.pager.page_table import HALF_LIFE_TOKENS
+from pagemoe.pager.pool import Pool
 from pagemoe.pager.slots import drain
 
 _EMPTY = -1
@@ -22,8 +23,8 @@ class DevicePageTable:
     So prefill, training and decoding share the slots, what is in them, and each expert's use rate.
     """
 
-    def __init__(self, pager: ExpertPager, device: Device, where: torch.device, most_choices: int) -> None:
-        self._pool, self._device, self._layers = pager.cache.weights, device, list(pager.layers)
+    def __init__(self, pager: ExpertPager, pool: Pool, device: Device, most_choices: int) -> None:
+        self._pool, self._device, self._layers, where = pool, device, list(pager.layers), pager.cache.planner.device
         self._keys = [key for layer in pager.layers.values() for key in layer.keys(range(layer.count))]
         self._pages = {key: page for page, key in enumerate(self._keys)}
         pages, slots, layers = len(self._keys), len(self._pool.slots), len(self._layers)
@@ -106,9 +107,10 @@ class DevicePageTable:
         pinned = self._pool.host.pinned
         starts = self._sources.new_empty((len(pinned.pieces), 2))  # two wide, so that each is aligned alike
         for piece, start in zip(pinned.pieces, starts, strict=True):
-            self._device.launch(kernels.locate_kernel, (1,), piece, start)
-        piece, within = np.divmod(frames, pinned.per_piece)
-        return self._device.read(starts)[piece, 0] + within * self._pool.slot_bytes
+            self._device.launch(kernels.locate_kernel, (1,), piece.memory, start)
+        firsts = np.array([piece.first for piece in pinned.pieces])
+        numbers = np.searchsorted(firsts, frames, "right") - 1
+        return self._device.read(starts)[numbers, 0] + (frames - firsts[numbers]) * self._pool.slot_bytes
 
     def _hand_back(self) -> None:
         if not self.evicts:

@@ -1,22 +1,23 @@
-"""The graphs of one model, for as long as its weights and its number of slots stay as they are."""
+"""The graphs of one model, for as long as its weights and its numbers of slots stay as they are."""
 
-import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pagemoe.checkpoint import internals
-from pagemoe.decode.graphs.caches import GrowingCache, is_uniform
-from pagemoe.decode.graphs.check import Probe, unrecorded
+from pagemoe.decode.blocks import Decoder, following_routers
+from pagemoe.decode.graphs.check import Probe, made_up, unrecorded
 from pagemoe.decode.graphs.device import Device
 from pagemoe.decode.graphs.device_page_table import DevicePageTable
-from pagemoe.decode.graphs.segments import Segments
+from pagemoe.decode.graphs.lowering import Lowering
+from pagemoe.decode.graphs.operations import Flow
 from pagemoe.decode.graphs.steps import FullGraph, PiecewiseGraph, Step
-from pagemoe.decode.paths import most_experts, why_piecewise
+from pagemoe.decode.paths import most_experts, paged_pools, why_piecewise
+from pagemoe.decode.state import Bindings, Sequences, Unfit
 from pagemoe.decode.watch import watch
+from pagemoe.memory.needs import SPARE_POSITIONS
 from pagemoe.models.paged import PagedModel
 
 
@@ -31,83 +32,89 @@ class Kind(NamedTuple):
 class Session:
     """Every call is made while holding the pager, inside `device.current()`."""
 
-    def __init__(self, model: PagedModel, device: Device) -> None:
-        self.device, self._pager, self._unchanged = device, model.pager, watch(model)
-        self._slots = len(model.pager.cache.weights.slots)
-        self._segments = Segments(model, device)
-        self._table = DevicePageTable(model.pager, device, model.device, len(self._segments.addresses))
+    def __init__(self, model: PagedModel, decoder: Decoder, device: Device) -> None:
+        self.decoder, self.device, self._pager, self._unchanged = decoder, device, model.pager, watch(model)
+        self._pools = list(paged_pools(model.pager).values())
+        self._slots = [pool.slots for pool in self._pools]
+        like, top_k = torch.empty(0, dtype=model.dtype, device=model.device), model.pager.cache.planner.trunk.top_k
+        self.lowering = lowering = Lowering(decoder, device, like, top_k, made_up(model, 1, 0).sequences.cache)
+        lowering.following, program = following_routers(decoder.layers), lowering.program
+        ids = program.kept(1, torch.int64)
+        x: Flow = lowering.apply(self._embed, decoder.width, ids, dtype=torch.float32)
+        self._ids, self._residuals = program.keep(ids), list[Tensor]()  # entering each layer, then the last norm
+        for chain in (*((layer,) for layer in decoder.layers), decoder.head):
+            entering, x = x, lowering.chain(chain, x)
+            self._residuals.append(program.keep(lowering.solid(entering)))
+        self._logits, self.bindings = lowering.finish(x), Bindings(lowering.keeps)
+        self._tables = [DevicePageTable(model.pager, p, device, lowering.addresses.shape[1]) for p in self._pools]
         self._steps: dict[Kind, Step] = {}
-        self._caches: weakref.WeakKeyDictionary[Any, GrowingCache] = weakref.WeakKeyDictionary()
 
     def is_current(self) -> bool:
-        return self._slots == len(self._pager.cache.weights.slots) and self._unchanged is not None and self._unchanged()
+        same = all(pool.slots is slots for pool, slots in zip(self._pools, self._slots, strict=True))
+        return same and self._unchanged is not None and self._unchanged()
 
     def step_for(self, model: PagedModel, sequences: int, watched: bool) -> Step:
         """Captures and checks it if it is new. A `watched` step tells the pager's observer of each layer."""
-        pager, segments, host = self._pager, self._segments, self._pager.cache.weights.host
+        pager, lowering = self._pager, self.lowering
+        hosts = (pool.host for pool, table in zip(self._pools, self._tables, strict=True) if table.evicts)
         piecewise = watched or why_piecewise(pager, sequences) is not None
-        piecewise = piecewise or (self._table.evicts and not (host is not None and host.pinned.complete()))
-        needed = sum(most_experts(pager, sequences * k) for k in (segments.top_k, segments.guessed))
-        kind = Kind(
-            sequences, piecewise, pager.cache.prefetch and self._table.evicts and (piecewise or self._slots >= needed)
-        )
+        piecewise = piecewise or not all(host is not None and host.pinned.complete() for host in hosts)
+        guessed = max(site.guessed for site in lowering.sites)
+        has_room = len(self._slots[0]) >= sum(most_experts(pager, sequences * k) for k in (lowering.top_k, guessed))
+        kind = Kind(sequences, piecewise, pager.cache.prefetch and self._tables[0].evicts and (piecewise or has_room))
         if kind not in self._steps:
             with torch.inference_mode(False), torch.no_grad(), unrecorded(pager):
                 self._steps[kind] = self._checked(model, kind)
         return self._steps[kind]
 
-    def advance(
-        self, step: Step, ids: Tensor, positions: Tensor, caches: Sequence[Any], padding: Sequence[int] | None
-    ) -> Tensor | None:
+    def advance(self, step: Step, ids: Tensor, batch: Sequence[Sequences]) -> Tensor | None:
         """The logits, or None if the kernels cannot use these caches. They grow only if the whole step succeeds."""
-        growing = [found for cache in caches if (found := self._growing(cache)) is not None]
-        if len(growing) < len(caches) or sum(each.sequences for each in growing) != len(ids):
+        try:
+            self._load(ids, batch)
+        except Unfit:
             return None
-        self._load(ids, positions, np.concatenate([each.rows(padding) for each in growing]))
+        self._run(step, batch)
+        return self._logits[: len(ids)].clone()
+
+    def _embed(self, y: Tensor, ids: Tensor) -> None:
+        y.copy_(self.decoder.embedding(ids[:, 0])).mul_(self.decoder.embedding_factor)
+
+    def _load(self, ids: Tensor, batch: Sequence[Sequences]) -> None:
+        self._ids[: len(ids), 0].copy_(ids)
+        self.lowering.load(self.bindings.table(batch, SPARE_POSITIONS), batch)
+
+    def _run(self, step: Step, batch: Sequence[Sequences]) -> np.ndarray:
         step.start()
-        longer = [each.longer(cache.layers) for each, cache in zip(growing, caches, strict=True)]  # while it runs
-        step.end()
-        for each, cache, views in zip(growing, caches, longer, strict=True):
-            each.extend(cache.layers, views)
-        return self._segments.logits[: len(ids)].clone()
-
-    def _growing(self, cache: Any) -> GrowingCache | None:
-        layers, segments = internals.plain_cache_layers(cache), self._segments
-        if layers is None or len(layers) != len(segments.layers):
-            return None
-        if cache not in self._caches or not self._caches[cache].owns(layers):
-            if not is_uniform(layers, segments.logits, segments.key_heads, segments.size):
-                return None
-            self._caches[cache] = GrowingCache(layers)
-        return self._caches[cache]
-
-    def _load(self, ids: Tensor, positions: Tensor, rows: np.ndarray) -> None:
-        segments, n = self._segments, len(ids)
-        segments.ids[:n].copy_(ids)
-        segments.positions[:n].copy_(positions)
-        self.device.write(segments.caches[:n], rows)
+        self.bindings.advance(batch)  # while it runs
+        return step.end()
 
     def _checked(self, model: PagedModel, kind: Kind) -> Step:
-        """The run before a capture has a probe of its own, or a graph that did nothing would find its results."""
-        segments, pool, table = self._segments, self._pager.cache.weights, self._table
-        rehearsal, probe = (Probe(model, segments, kind.sequences, seed) for seed in range(2))
-        self._load(rehearsal.ids, rehearsal.positions, rehearsal.rows)
+        """The run before a capture has tokens of its own, or a graph that did nothing would find its results."""
+        lowering, (rehearsal, trial) = self.lowering, (made_up(model, kind.sequences, seed) for seed in range(2))
+        probe = Probe(model, self.decoder, lowering, trial)
         step: Step
-        table.trusted = False
+        self._load(rehearsal.ids, [rehearsal.sequences])
         try:
+            for table in self._tables:
+                table.trusted = False
             if kind.piecewise:
-                step = PiecewiseGraph(segments, self._pager, kind.sequences, kind.guess)
+                step = PiecewiseGraph(lowering, self._pager, kind.sequences, kind.guess)
             else:
-                step = FullGraph(segments, table, kind.sequences, kind.guess)
-                table.forget(layers=2)  # so that both streams have something to pull
-            self._load(probe.ids, probe.positions, probe.rows)
-            step.start()
-            choices = step.end()
-            pool.end_loan()  # the plain path must load for itself what the device has pulled
-            probe.compare(choices)
+                step = FullGraph(lowering, self._tables, kind.sequences, kind.guess)
+                self._forget(layers=2)  # so that both streams have something to pull
+            self._load(trial.ids, [trial.sequences])
+            choices = self._run(step, [trial.sequences])
+            for pool in self._pools:  # the plain path must load for itself what the device has pulled
+                pool.end_loan()
+            probe.compare(choices, self._residuals, self._logits)
         except BaseException:
             if not kind.piecewise:
-                table.forget(layers=len(segments.layers))  # a faulty kernel may have written to any slot
+                self._forget(layers=len(lowering.sites))  # a faulty kernel may have written to any slot
             raise
-        table.trusted = True
+        for table in self._tables:
+            table.trusted = True
         return step
+
+    def _forget(self, layers: int) -> None:
+        for table in self._tables:
+            table.forget(layers)

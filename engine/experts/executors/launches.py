@@ -11,10 +11,9 @@ from torch import Tensor
 from pagemoe.experts.maths import LORA_A
 from pagemoe.kernels import backends
 from pagemoe.kernels.matrix import Matrix
-from pagemoe.kernels.triton import grouped
+from pagemoe.kernels.triton import formats, grouped
 from pagemoe.pager.layout import Tensors
 from pagemoe.pager.pool import Page
-from pagemoe.quant import codes
 
 _NORM_PARTS, _NORM_STEP = 32, 2048
 _NARROW = 32  # the tile for an adapter's rank
@@ -78,9 +77,7 @@ class Wave:
         self.gradient = next((member.gradient.tensors for member in members if member.gradient), {})
         entries = np.array([self._entry(*pair) for pair in zip(members, self.spans, strict=True)], np.int64)
         trained = entries[[member.gradient is not None for member in members]]
-        table = torch.from_numpy(np.concatenate([trained, _cut(entries, self._tiling.side)]))
-        # A copy from pageable memory would wait for all that the device has queued.
-        table = table.pin_memory().to(like.device, non_blocking=True) if like.is_cuda else table
+        table = backends.upload(np.concatenate([trained, _cut(entries, self._tiling.side)]), like.device)
         self._trained, self._tiles = table[: len(trained)], table[len(trained) :]
 
     def scratch(self, width: int) -> Rows:
@@ -151,7 +148,7 @@ class Wave:
             WIDTH=tiling.covering(outputs, gate_gradient=gate_gradient),
             DEPTH=tiling.depth,
             num_warps=tiling.warps,
-            num_stages=3 if given["scales"] is None and given["weight"].dtype == x.values.dtype else 2,
+            num_stages=3 if given["KIND"] == "dense" and given["weight"].dtype == x.values.dtype else 2,
             **given,
         )
 
@@ -177,16 +174,8 @@ def _cut(entries: np.ndarray, height: int) -> np.ndarray:
 
 def _stored(matrix: Matrix, back: bool) -> dict[str, Any]:
     """The kernel's arguments that describe a matrix. A tensor is aligned alike in every slot, but as its file was."""
-    data, scales, format = matrix.data, matrix.scales, matrix.format
-    if format is not None and scales is not None:
-        data = data.view(torch.uint8) if format.code == codes.FP8 else data
-        scales = scales.view(torch.int32) if format.code == codes.INT4 else scales
-    return {
-        "weight": data,
-        "scales": scales,
-        "ALIGNMENT": math.gcd(data.data_ptr(), 16),
-        "FLIPPED": back == data.is_contiguous(),
-        "KIND": format.code if format else 0,
-        "BLOCK_ROWS": format.block[0] if format else 1,
-        "BLOCK_COLUMNS": format.block[1] if format else 1,
-    }
+    data, scales, extra = formats.tensors_of(matrix)
+    # A dense matrix's sizes are arguments, so that one binary serves all.
+    constants = formats.constants_of(matrix) | ({} if matrix.format else {"MAJOR": 0, "MINOR": 0})
+    places = {"ALIGNMENT": math.gcd(data.data_ptr(), 16), "FLIPPED": back == data.is_contiguous()}
+    return {"weight": data, "scales": scales, "extra": extra} | places | constants

@@ -1,10 +1,11 @@
-"""An expert as the CPU's compiled executors see it, with addresses counted from the start of its slots."""
+"""An expert as compiled executors see it, with addresses counted from the start of its slots."""
 
 from collections.abc import Sequence
 from functools import cached_property
 
 import torch
 
+from pagemoe.experts.cache import ExpertCache
 from pagemoe.experts.driver import Arrival
 from pagemoe.experts.maths import BIAS, LORA_A, LORA_B, ExpertMaths
 from pagemoe.kernels.projection import Activation, Adapter, Projection, activation_like
@@ -29,6 +30,10 @@ class SlotLayout:
             )
             for name in maths.projections
         ]
+
+    @classmethod
+    def of(cls, cache: ExpertCache, layer: int, maths: ExpertMaths) -> "SlotLayout":
+        return cls(maths, [pool.layers[layer].layout for pool in cache.inputs_of(layer)])
 
     @cached_property
     def activation(self) -> Activation | None:

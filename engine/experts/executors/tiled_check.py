@@ -15,12 +15,11 @@ from pagemoe.experts.maths import BIAS, LORA_A, LORA_B, ExpertMaths, swiglu
 from pagemoe.experts.routing import Routing
 from pagemoe.kernels import backends, selfcheck
 from pagemoe.kernels.matrix import FEW_ROWS
+from pagemoe.pager.buffers import round_up
 from pagemoe.pager.header import Spec
 from pagemoe.pager.layout import PageLayout, Tensors
 from pagemoe.pager.pool import Page
 from pagemoe.pager.slots import allocate_slots
-from pagemoe.quant.codes import OTHER
-from pagemoe.quant.formats import SCALES
 
 # More than one tile in each direction, and none of them full.
 _HIDDEN, _INNER, _RANK, _LOADS = 160, 96, 64, (131, 3)
@@ -41,7 +40,7 @@ def uses_tiles(maths: ExpertMaths, specs: Mapping[str, Spec], routing: Routing, 
     """This must not depend on what is resident. A few tokens are better served by `Matrix`."""
     if not backends.runs_triton(hidden.device) or routing.token_count <= FEW_ROWS:
         return False
-    if any(format is None or format.code == OTHER for format in maths.formats):
+    if any(format is None or format.gpu_decoder is None for format in maths.formats):
         return False
     stored = hidden.dtype if maths.quantised else specs[maths.last].dtype
     if hidden.dtype not in backends.DTYPES or stored not in backends.DTYPES:
@@ -49,7 +48,9 @@ def uses_tiles(maths: ExpertMaths, specs: Mapping[str, Spec], routing: Routing, 
     # Any other activation is torch's work, and may know the model's width.
     maths = maths if maths.activation is swiglu else replace(maths, activation=F.gelu)
     rank = specs[maths.last + LORA_A].shape[0] if maths.lora_scale else 0
-    sizes = map(_stand_in, (hidden.shape[1], maths.shape(specs, maths.last)[1], rank), (_HIDDEN, _INNER, _RANK))
+    units = [format.unit.columns for format in maths.formats if format] or [1]
+    enough = round_up(_HIDDEN, units[0]), round_up(_INNER, units[-1]), _RANK
+    sizes = map(_stand_in, (hidden.shape[1], maths.shape(specs, maths.last)[1], rank), enough)
     return checked(Kind(maths, hidden.device, hidden.dtype, stored, maths.last + BIAS in specs, *sizes))
 
 
@@ -120,7 +121,8 @@ def _sample(kind: Kind, generator: torch.Generator) -> tuple[Tensors, Tensors]:
             shape = (inputs, outputs) if maths.transposed else (outputs, inputs)
             weights[name] = (_random(shape, generator) * inputs**-0.5).to(kind.stored)
         else:
-            weights[name], weights[name + SCALES] = format.sample(outputs, inputs, generator)
+            parts = format.sample(outputs, inputs, generator)
+            weights |= {name + suffix: part for suffix, part in zip(format.suffixes, parts, strict=True)}
         if kind.biased:
             weights[name + BIAS] = _random((outputs,), generator).to(kind.stored)
         if maths.lora_scale:

@@ -9,7 +9,7 @@ Triton's compiler evaluates annotations, and accepts only its own types there.
 import triton
 import triton.language as tl
 
-from pagemoe.kernels.triton.products import _decode
+from pagemoe.kernels.triton.formats import decode
 
 # An entry: where its rows start among the layer's sorted assignments and in the wave's scratch, and their number;
 # how many bytes its three pages lie past those of the wave's first expert; whether its gradient holds garbage.
@@ -55,6 +55,7 @@ def project_kernel(
     y_index: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
+    extra: tl.tensor,
     bias: tl.tensor,
     low: tl.tensor,
     adapter: tl.tensor,
@@ -71,8 +72,8 @@ def project_kernel(
     FLIPPED: tl.constexpr,
     ADAPTER_FLIPPED: tl.constexpr,
     KIND: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
+    MAJOR: tl.constexpr,
+    MINOR: tl.constexpr,
     ENDING: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -103,15 +104,15 @@ def project_kernel(
     for start in range(0, inputs, DEPTH):
         inner = start + tl.arange(0, DEPTH)
         inside = (inner < inputs)[:, None] & wanted[None, :]
-        if scales is None:
+        if KIND == "dense":
             right = tl.load(matrix + _place(output, inner, outputs, inputs, FLIPPED), inside, 0.0)
         else:
             if FLIPPED:
                 at_row, at_column, width = inner[:, None], output[None, :], outputs
             else:
                 at_row, at_column, width = output[None, :], inner[:, None], inputs
-            own_scales = _in_slot(scales, distance, 1)
-            right = _decode(matrix, own_scales, at_row, at_column, inside, width, BLOCK_ROWS, BLOCK_COLUMNS, KIND)
+            own_scales, own_extra = _in_slot(scales, distance, 1), _in_slot(extra, distance, 1)
+            right = decode(matrix, own_scales, own_extra, at_row, at_column, inside, width, KIND, MAJOR, MINOR)
         left = tl.load(starts + inner[None, :], (inner < inputs)[None, :], 0.0)
         total = tl.dot(left, right.to(dtype), total, input_precision="ieee")
     if low is not None:

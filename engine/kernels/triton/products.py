@@ -1,72 +1,49 @@
 """Triton kernels that multiply a few rows by a matrix as it is stored, dequantising in registers.
 
-They decode with integer arithmetic, so they need no FP8 hardware. They neither synchronise nor
-read anything on the host, so a CUDA graph can capture them.
+They neither synchronise nor read anything on the host, so a CUDA graph can capture them.
+Tokens are each grid's fastest axis, so those that share a tile meet it in the cache.
 
 Triton's compiler evaluates annotations, and accepts only its own types there.
 """
 
+from collections.abc import Callable
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from pagemoe.kernels.matrix import KINDS, Matrix
-from pagemoe.quant import codes
+from pagemoe.kernels import backends
+from pagemoe.kernels.matrix import Matrix
+from pagemoe.kernels.projection import Activation, Projection
+from pagemoe.kernels.triton.formats import TYPES, constants_of, decode, tensors_of
+from pagemoe.kernels.triton.pointwise import activate, activation_constants
+from pagemoe.quant.gguf_views import Regrouped
 
-TILE = {"TILE_ROWS": 8, "TILE_COLUMNS": 256}
-_INT8, _INT4, _MXFP4 = tl.constexpr(codes.INT8), tl.constexpr(codes.INT4), tl.constexpr(codes.MXFP4)
-_FP8 = tl.constexpr(codes.FP8)
-_ELEMENTS = {  # of the data and of the scales, as `_decode` reads them
-    codes.F32: (tl.float32, tl.float32),
-    codes.BF16: (tl.bfloat16, tl.bfloat16),
-    codes.F16: (tl.float16, tl.float16),
-    codes.INT8: (tl.int8, tl.float32),
-    codes.INT4: (tl.uint8, tl.int32),
-    codes.MXFP4: (tl.uint8, tl.uint8),
-    codes.FP8: (tl.uint8, tl.float32),
-}
+TILE = 8, 256  # rows and columns
 
 
 @triton.jit
-def _minifloat(bits: tl.tensor, SIGN_BIT: tl.constexpr, SHIFT: tl.constexpr) -> tl.tensor:
-    half = (((bits >> SIGN_BIT) & 1) << 15) | ((bits & ((1 << SIGN_BIT) - 1)) << SHIFT)
-    return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-
-
-@triton.jit
-def _decode(
+def _dots(
+    x: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
+    extra: tl.tensor,
     row: tl.tensor,
-    column: tl.tensor,
-    inside: tl.tensor,
-    columns: tl.constexpr,
-    block_rows: tl.constexpr,
-    block_columns: tl.constexpr,
+    real: tl.tensor,
+    COLUMNS: tl.constexpr,
     KIND: tl.constexpr,
+    MAJOR: tl.constexpr,
+    MINOR: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    if KIND == _INT8:
-        weights = tl.load(data + row * columns + column, inside, 0).to(tl.float32)
-        weights *= tl.load(scales + row + 0 * column, inside, 0)
-    elif KIND == _INT4:
-        group = row * (columns // 32) + column // 32
-        byte = tl.load(data + group * 16 + column % 16, inside, 0).to(tl.int32)
-        both = tl.load(scales + group, inside, 0)  # two bf16: the scale, then the offset
-        scale, offset = (both << 16).to(tl.float32, bitcast=True), (both >> 16 << 16).to(tl.float32, bitcast=True)
-        weights = ((byte >> (column % 32 // 16 * 4)) & 15).to(tl.float32) * scale + offset
-    elif KIND == _MXFP4:
-        byte = tl.load(data + row * (columns // 2) + column // 2, inside, 0).to(tl.int32)
-        exponent = tl.load(scales + row * (columns // 32) + column // 32, inside, 0).to(tl.int32)
-        weights = _minifloat(byte >> (column % 2 * 4), 3, 9) * 16384.0 * (exponent << 23).to(tl.float32, bitcast=True)
-    elif KIND == _FP8:
-        byte = tl.load(data + row * columns + column, inside, 0).to(tl.int32)
-        block = row // block_rows * tl.cdiv(columns, block_columns) + column // block_columns
-        weights = _minifloat(byte, 7, 7) * 256.0 * tl.load(scales + block, inside, 0)
-    else:
-        weights = tl.load(data + row * columns + column, inside, 0.0).to(tl.float32)
-    return weights
+    total = tl.zeros((row.shape[0], TILE_COLUMNS), tl.float32)
+    for start in range(0, COLUMNS, TILE_COLUMNS):
+        column = start + tl.arange(0, TILE_COLUMNS)[None, :]
+        inside = real[:, None] & (column < COLUMNS)
+        weights = decode(data, scales, extra, row[:, None], column, inside, COLUMNS, KIND, MAJOR, MINOR)
+        total += weights * tl.load(x + column, column < COLUMNS, 0).to(tl.float32)
+    return tl.sum(total, 1)
 
 
 @triton.jit
@@ -74,97 +51,174 @@ def multiply_kernel(
     x: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
+    extra: tl.tensor,
     y: tl.tensor,
     rows: tl.tensor,
+    START: tl.constexpr,
+    STRIDE: tl.constexpr,
     COLUMNS: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
     KIND: tl.constexpr,
+    MAJOR: tl.constexpr,
+    MINOR: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
-    token = tl.program_id(1)
-    row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    """A token has an input for each head, and head `h` takes `rows` rows of the matrix from `START + h * STRIDE`."""
+    head = tl.program_id(2)
+    vector, at = tl.program_id(0) * tl.num_programs(2) + head, tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    row = (START + head * STRIDE + at).to(tl.int64)
+    total = _dots(x + vector * COLUMNS, data, scales, extra, row, at < rows, COLUMNS, KIND, MAJOR, MINOR, TILE_COLUMNS)
+    tl.store(y + vector * rows + at, total, at < rows)
+
+
+@triton.jit
+def fold_kernel(
+    x: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    extra: tl.tensor,
+    y: tl.tensor,
+    ROWS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    KIND: tl.constexpr,
+    MAJOR: tl.constexpr,
+    MINOR: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> None:
+    """The other way round: the first `ROWS` values of each head, times that head's first `ROWS` rows of the matrix."""
+    head = tl.program_id(2)
+    vector = tl.program_id(0) * tl.num_programs(2) + head
+    column = tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
     total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
-    for start in range(0, COLUMNS, TILE_COLUMNS):
-        column = start + tl.arange(0, TILE_COLUMNS)
-        inside = (row < rows)[:, None] & (column < COLUMNS)[None, :]
-        weights = _decode(data, scales, row[:, None], column[None, :], inside, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, KIND)
-        total += weights * tl.load(x + token * COLUMNS + column, column < COLUMNS, 0)[None, :]
-    tl.store(y + token * rows + row, tl.sum(total, 1), row < rows)
+    for start in range(0, ROWS, TILE_ROWS):
+        at = start + tl.arange(0, TILE_ROWS)[:, None]
+        inside = (at < ROWS) & (column < COLUMNS)[None, :]
+        weights = decode(data, scales, extra, head * STRIDE + at, column[None, :], inside, COLUMNS, KIND, MAJOR, MINOR)
+        total += weights * tl.load(x + vector * X_STRIDE + at, at < ROWS, 0).to(tl.float32)
+    tl.store(y + vector * COLUMNS + column, tl.sum(total, 0), column < COLUMNS)
+
+
+@triton.jit
+def _in_slot(address: tl.tensor, OFFSET: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    return (tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16) + OFFSET).to(tl.pointer_type(TYPE))
 
 
 @triton.jit
 def expert_kernel(
     addresses: tl.tensor,
+    adapters: tl.tensor,
     x: tl.tensor,
+    low: tl.tensor,
     y: tl.tensor,
     SHARING: tl.constexpr,
-    GATED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    DATA_OFFSET: tl.constexpr,
+    DATA: tl.constexpr,
     DATA_TYPE: tl.constexpr,
-    SCALES_OFFSET: tl.constexpr,
+    SCALES: tl.constexpr,
     SCALES_TYPE: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
+    EXTRA: tl.constexpr,
+    EXTRA_TYPE: tl.constexpr,
+    BIAS: tl.constexpr,
+    BIAS_TYPE: tl.constexpr,
+    UP: tl.constexpr,
+    RANK: tl.constexpr,
+    RANK_PAD: tl.constexpr,
+    LORA_SCALE: tl.constexpr,
     KIND: tl.constexpr,
+    MAJOR: tl.constexpr,
+    MINOR: tl.constexpr,
+    CURVE: tl.constexpr,
+    GATING: tl.constexpr,
+    SLOPE: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHIFT: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
     """One projection for each assignment, from the slot at its address. An address of 0 leaves its row of `y` alone.
 
-    `SHARING` assignments in turn read one row of `x`. A gated matrix is `ROWS` of gate, then `ROWS` of up.
-    Assignments are the grid's fastest axis, so tokens that share an expert meet its tile in the cache.
+    `SHARING` assignments in turn read one row of `x`. `ROWS` counts the outputs after any gate. `low` is the input
+    through the first half of an adapter, whose second half lies at `UP` in the slot that `adapters` names.
     """
     assignment = tl.program_id(0)
     address = tl.load(addresses + assignment)
     if address != 0:
-        slot = tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16)
-        data = (slot + DATA_OFFSET).to(tl.pointer_type(DATA_TYPE))
-        scales = (slot + SCALES_OFFSET).to(tl.pointer_type(SCALES_TYPE))
-        row = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-        first, second = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32), tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
-        for start in range(0, COLUMNS, TILE_COLUMNS):
-            column = start + tl.arange(0, TILE_COLUMNS)[None, :]
-            inside = (row < ROWS)[:, None] & (column < COLUMNS)
-            values = tl.load(x + assignment // SHARING * COLUMNS + column, column < COLUMNS, 0).to(tl.float32)
-            at = row[:, None]
-            first += values * _decode(data, scales, at, column, inside, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, KIND)
-            if GATED:
-                at += ROWS
-                second += values * _decode(data, scales, at, column, inside, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS, KIND)
-        result = tl.sum(first, 1)
-        if GATED:
-            result = result * tl.sigmoid(result) * tl.sum(second, 1)
-        tl.store(y + assignment * ROWS + row, result, row < ROWS)
+        # With a gate, a tile's rows alternate between a gate and its value.
+        parts: tl.constexpr = 1 if GATING == "NONE" else 2
+        at = tl.program_id(1) * (parts * TILE_ROWS) + tl.arange(0, parts * TILE_ROWS)
+        row, real = at, at < parts * ROWS
+        if GATING == "HALVES":
+            row = at // 2 + at % 2 * ROWS
+        data, scales = _in_slot(address, DATA, DATA_TYPE), _in_slot(address, SCALES, SCALES_TYPE)
+        own, extra = x + assignment // SHARING * COLUMNS, _in_slot(address, EXTRA, EXTRA_TYPE)
+        total = _dots(own, data, scales, extra, row, real, COLUMNS, KIND, MAJOR, MINOR, TILE_COLUMNS)
+        if BIAS is not None:
+            total += tl.load(_in_slot(address, BIAS, BIAS_TYPE) + row, real, 0.0).to(tl.float32)
+        if RANK > 0:
+            up, lows = _in_slot(tl.load(adapters + assignment), UP, tl.float32), low + assignment * RANK
+            total += LORA_SCALE * _dots(lows, up, up, up, row, real, RANK, "dense", RANK, 1, RANK_PAD)
+        if GATING == "NONE":
+            result = activate(total, None, CURVE, SLOPE, LIMIT, SHIFT)
+        else:
+            gate, value = tl.split(tl.reshape(total, (TILE_ROWS, 2)))
+            result = activate(gate, value, CURVE, SLOPE, LIMIT, SHIFT)
+        output = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+        tl.store(y + assignment * ROWS + output, result, output < ROWS)
 
 
-def describe(matrix: Matrix) -> dict[str, Any]:
-    """What `expert_kernel` must know of a matrix whose tensors are views of a page on the meta device."""
-    kind = KINDS[matrix.data.dtype] if matrix.format is None else matrix.format.code
-    scales = matrix.data if matrix.scales is None else matrix.scales
-    block = (1, 1) if matrix.format is None else matrix.format.block
-    return {
-        "COLUMNS": matrix.shape[1],
-        "DATA_OFFSET": matrix.data.storage_offset() * matrix.data.itemsize,
-        "DATA_TYPE": _ELEMENTS[kind][0],
-        "SCALES_OFFSET": scales.storage_offset() * scales.itemsize,
-        "SCALES_TYPE": _ELEMENTS[kind][1],
-        "BLOCK_ROWS": block[0],
-        "BLOCK_COLUMNS": block[1],
-        "KIND": kind,
+def tiling(matrix: Matrix, tile: tuple[int, int] = TILE) -> dict[str, Any]:
+    """The constants that each of these kernels takes."""
+    columns = matrix.shape[1]
+    sizes = {"COLUMNS": columns, "TILE_ROWS": tile[0], "TILE_COLUMNS": min(tile[1], triton.next_power_of_2(columns))}
+    return constants_of(matrix) | sizes
+
+
+def expert_constants(projection: Projection, activation: Activation | None, tile: tuple[int, int]) -> dict[str, Any]:
+    """For a projection whose tensors are views of pages on the meta device."""
+    found, adapter = tiling(projection.matrix, tile) | activation_constants(activation), projection.adapter
+    for name, tensor in zip(
+        ("DATA", "SCALES", "EXTRA", "BIAS"), (*tensors_of(projection.matrix), projection.bias), strict=True
+    ):
+        found |= (
+            {name: None, f"{name}_TYPE": None}
+            if tensor is None
+            else {name: _offset(tensor), f"{name}_TYPE": TYPES[tensor.dtype]}
+        )
+    rank = len(adapter.down) if adapter else 0
+    return found | {
+        "ROWS": projection.outputs // (1 if found["GATING"] == "NONE" else 2),
+        "UP": _offset(adapter.up) if adapter else 0,
+        "RANK": rank,
+        "RANK_PAD": min(tile[1], triton.next_power_of_2(max(2, rank))),
+        "LORA_SCALE": float(adapter.scale) if adapter else 0.0,
     }
 
 
-def multiply(matrix: Matrix, x: torch.Tensor) -> torch.Tensor:
-    assert matrix.format is not None and matrix.scales is not None
-    (rows, columns), kind = matrix.shape, matrix.format.code
-    data = matrix.data.view(torch.uint8) if kind == codes.FP8 else matrix.data
-    scales = matrix.scales.view(torch.int32) if kind == codes.INT4 else matrix.scales
-    y = x.new_empty((len(x), rows), dtype=torch.float32)
-    with torch.cuda.device_of(x):
-        launch = multiply_kernel[triton.cdiv(rows, TILE["TILE_ROWS"]), len(x)]
-        launch(x.float().contiguous(), data, scales, y, rows, columns, *matrix.format.block, kind, **TILE)
-    return y.to(x.dtype)
+def _offset(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.itemsize
+
+
+def multiply(
+    matrix: Matrix,
+    x: Tensor,
+    y: Tensor,
+    *,
+    heads: int = 1,
+    start: int = 0,
+    tile: tuple[int, int] = TILE,
+    launch: Callable[..., None] | None = None,
+) -> None:
+    """`y = x @ W.T`, both contiguous. With `heads`, each takes its own equal share of `W`, from row `start` of that."""
+    if isinstance(format := matrix.format, Regrouped):  # the inputs go in the file's order instead
+        order = format.order
+        x = x.view(-1, order.heads, order.repeats, order.width).transpose(1, 2).reshape(x.shape)
+        matrix = Matrix(matrix.data, format=format.inner)
+    rows, places = y.shape[1] // heads, {"START": start, "STRIDE": len(matrix.data) // heads if heads > 1 else 0}
+    grid = len(x), triton.cdiv(rows, tile[0]), heads
+    (launch or backends.launch)(
+        multiply_kernel, grid, x, *tensors_of(matrix), y, rows, **places, **tiling(matrix, tile)
+    )
