@@ -112,8 +112,8 @@ class Mixing:
     recorded: int = 0  # for each token, if nothing were freed before backward
 
     def widened(self) -> "Mixing":
-        """Where every product is made from fp32 copies."""
-        return Mixing(**{name: 2 * size for name, size in vars(self).items()})
+        """Where every product is made from fp32 copies. Those are not kept for backward."""
+        return replace(self, attention=2 * self.attention, context=2 * self.context, scan=2 * self.scan)
 
 
 @dataclass(frozen=True, kw_only=True)
