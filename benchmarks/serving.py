@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pydoc_data.topics import topics
+from statistics import median
 from typing import Any, NamedTuple
 
 import httpx
@@ -40,10 +41,10 @@ class Client:
     def __init__(self, url: str) -> None:
         self._url, self._api = url, openai.OpenAI(base_url=url, api_key="none", max_retries=0)
 
-    def ask(self, texts: list[str], tokens: int) -> Reply:
+    def ask(self, texts: list[str], tokens: int, **options: Any) -> Reply:
         """The greedy reply to a chat in which the user and the assistant take turns."""
         messages: Any = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
-        options: Any = {"temperature": 0, "max_tokens": tokens, "stream_options": {"include_usage": True}}
+        options |= {"temperature": 0, "max_tokens": tokens, "stream_options": {"include_usage": True}}
         start, first, text = time.perf_counter(), 0.0, ""
         for chunk in self._api.chat.completions.create(model="model", messages=messages, stream=True, **options):
             text += "".join(choice.delta.content or "" for choice in chunk.choices)
@@ -100,6 +101,23 @@ def turns(options: argparse.Namespace) -> None:
     print_table(("Second turn", "Prompt tokens", "Reused", "First token, s"), rows)
 
 
+def constrained(options: argparse.Namespace) -> None:
+    """Decoding with and without a JSON schema, with every expert in RAM; the median of five pairs."""
+    step = {"type": "object", "properties": {"title": {"type": "string"}, "minutes": {"type": "integer"}}}
+    steps = {"type": "array", "items": step | {"required": ["title", "minutes"]}, "minItems": 20}
+    schema = {"type": "json_schema", "json_schema": {"name": "steps", "schema": steps}}
+    with serving(options.model, "100%") as client:
+
+        def rate(**format: Any) -> float:
+            start = time.perf_counter()
+            reply = client.ask([f"{QUESTIONS[2]} List twenty steps as JSON."], 64, **format)
+            return (reply.usage.completion_tokens - 1) / (time.perf_counter() - start - reply.first_token_s)
+
+        _, *pairs = [(rate(), rate(response_format=schema)) for _ in range(6)]
+    row = *map(median, zip(*pairs, strict=True)), median(held / free for free, held in pairs)
+    print_table(("Free, tok/s", "Constrained", "Ratio"), [row])
+
+
 def soak(options: argparse.Namespace) -> None:
     """500 requests of random lengths from 8 clients, on the demo model."""
     choose, words = random.Random(0), topics["execmodel"].split()
@@ -123,4 +141,4 @@ if __name__ == "__main__":
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--tokens", type=int, default=32, help="in each reply to the clients")
     parser.add_argument("--words", type=int, default=338, help="in the first turn")
-    run_cases(parser, clients, turns, soak)
+    run_cases(parser, clients, turns, constrained, soak)

@@ -13,14 +13,14 @@ import trl
 import pagemoe
 
 # The model is told the format, and at first follows it only now and then.
-SYSTEM = "Reply with only the number."
-FORMAT = re.compile(r"\d+")
+SYSTEM = "Reply with only the number, in square brackets."
+FORMAT = re.compile(r"\[\d+\]")
 
 
 def sums() -> datasets.Dataset:
     rows = [
         {"prompt": [{"role": "system", "content": SYSTEM}, {"role": "user", "content": f"What is {a} plus {b}?"}]}
-        | {"answer": str(a + b)}
+        | {"answer": f"[{a + b}]"}
         for a in range(2, 20)
         for b in range(2, 20)
     ]
@@ -28,7 +28,7 @@ def sums() -> datasets.Dataset:
 
 
 def only_the_answer(completions: list[list[dict[str, str]]], answer: list[str], **_: Any) -> list[float]:
-    """Half for a reply that is a number and nothing else, and half for the right number."""
+    """Half for a reply that is a number in brackets and nothing else, and half for the right number."""
     replies = [completion[0]["content"].strip() for completion in completions]
     return [
         (bool(FORMAT.fullmatch(reply)) + (reply == right)) / 2 for reply, right in zip(replies, answer, strict=True)

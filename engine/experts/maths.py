@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -85,8 +85,9 @@ class ExpertMaths:
 
     def backward(self, page: Tensors, x: Tensor, dy: Tensor, scales: Tensor, gradient: Page | None) -> RowGradients:
         """Gradients of `sum(dy * scales[:, None] * forward(x))`. Those of the page are added to `gradient`."""
-        inner, pull_back = self.activate(self._project(page, self.first, x)) if self.first else (x, None)
-        d_inner = self._pull(page, self.last, dy)
+        low: Any = self._lowered(page, self.first, x) if self.first else None
+        inner, pull_back = self.activate(self._project(page, self.first, x, low)) if self.first else (x, None)
+        d_inner, d_low = self._pull(page, self.last, dy)
         # <dy, y> = <dy @ W, inner> + <dy, bias>, which saves computing y again.
         wide = at_least_fp32(x.dtype)
         d_scales = torch.linalg.vecdot(d_inner.to(wide), inner.to(wide))
@@ -94,14 +95,20 @@ class ExpertMaths:
             d_scales += dy.to(wide) @ page[self.last + BIAS].to(wide)
         scales = scales.to(x.dtype).unsqueeze(1)
         d_inner *= scales
-        if gradient is not None:
-            self._accumulate(page, self.last, inner, dy * scales, gradient)
+        adapts = gradient is not None and self.last + LORA_A in gradient.tensors
+        if gradient is not None and adapts:  # the scales go on the thin side
+            scaled = self._lowered(page, self.last, inner) * scales, d_low * scales
+            self._add_to_adapter(self.last, inner, dy, *scaled, gradient)
+        elif gradient is not None:
+            self._accumulate(self.last, inner, dy * scales, gradient)
         if self.first is None or pull_back is None:
             return RowGradients(d_inner, d_scales)
-        d_first = pull_back(d_inner)
-        if gradient is not None:
-            self._accumulate(page, self.first, x, d_first, gradient)
-        return RowGradients(self._pull(page, self.first, d_first), d_scales)
+        dx, d_low = self._pull(page, self.first, d_first := pull_back(d_inner))
+        if gradient is not None and adapts:
+            self._add_to_adapter(self.first, x, d_first, low, d_low, gradient)
+        elif gradient is not None:
+            self._accumulate(self.first, x, d_first, gradient)
+        return RowGradients(dx, d_scales)
 
     def merged(self, page: Tensors, dtype: torch.dtype) -> Tensors:
         """The page as the stock model holds it: dequantised, and with any adapters folded in."""
@@ -125,29 +132,35 @@ class ExpertMaths:
             inner = self.activation(h.requires_grad_())
         return inner.detach(), lambda d: torch.autograd.grad(inner, h, d)[0]
 
-    def _project(self, page: Tensors, name: str, x: Tensor) -> Tensor:
+    def _lowered(self, page: Tensors, name: str, x: Tensor) -> Any:
+        """`x` through the first half of the projection's adapter, if it has one."""
+        return product(x, page[name + LORA_A].T) if self.lora_scale else None
+
+    def _project(self, page: Tensors, name: str, x: Tensor, low: Tensor | None = None) -> Tensor:
         y = self.matrix(page, name).apply(x)
         if name + BIAS in page:
             y += page[name + BIAS]
-        if self.lora_scale and not add_update(y, x, page[name + LORA_A], page[name + LORA_B], self.lora_scale):
-            low = product(x, page[name + LORA_A].T)
-            y.addmm_(low, page[name + LORA_B].T.to(x.dtype), alpha=self.lora_scale)
+        if self.lora_scale:
+            down, up = page[name + LORA_A], page[name + LORA_B]
+            if low is not None or not add_update(y, x, down, up, self.lora_scale):
+                y.addmm_(product(x, down.T) if low is None else low, up.T.to(x.dtype), alpha=self.lora_scale)
         return y
 
-    def _pull(self, page: Tensors, name: str, dy: Tensor) -> Tensor:
+    def _pull(self, page: Tensors, name: str, dy: Tensor) -> tuple[Tensor, Any]:
+        """The gradient of the input, and before its scale that of the middle of any adapter."""
         dx = self.matrix(page, name).pull(dy)
-        if self.lora_scale:
-            low = product(dy, page[name + LORA_B])
-            dx.addmm_(low, page[name + LORA_A].to(dy.dtype), alpha=self.lora_scale)
-        return dx
+        if not self.lora_scale:
+            return dx, None
+        d_low = product(dy, page[name + LORA_B])
+        return dx.addmm_(d_low, page[name + LORA_A].to(dy.dtype), alpha=self.lora_scale), d_low
 
-    def _accumulate(self, page: Tensors, name: str, x: Tensor, dy: Tensor, gradient: Page) -> None:
+    def _accumulate(self, name: str, x: Tensor, dy: Tensor, gradient: Page) -> None:
         into, fresh = gradient.tensors, gradient.fresh
         if name in into:
             add_product(into[name], *((x.T, dy) if self.transposed else (dy.T, x)), fresh=fresh)
         if name + BIAS in into:
             add_into(into[name + BIAS], dy.sum(0), fresh=fresh)
-        if name + LORA_A in into:
-            low, d_low = product(x, page[name + LORA_A].T), product(dy, page[name + LORA_B])
-            add_product(into[name + LORA_A], (d_low * self.lora_scale).T, x, fresh=fresh)
-            add_product(into[name + LORA_B], dy.T, low * self.lora_scale, fresh=fresh)
+
+    def _add_to_adapter(self, name: str, x: Tensor, dy: Tensor, low: Tensor, d_low: Tensor, gradient: Page) -> None:
+        add_product(gradient.tensors[name + LORA_A], (d_low * self.lora_scale).T, x, fresh=gradient.fresh)
+        add_product(gradient.tensors[name + LORA_B], dy.T, low * self.lora_scale, fresh=gradient.fresh)

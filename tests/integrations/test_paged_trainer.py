@@ -191,7 +191,7 @@ def test_it_takes_a_trainers_class_and_a_paged_model(tiny, tmp_path):
 
 def test_the_grpo_example_runs_and_rewards_the_format(talker, tmp_path):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "grpo.py"))
-    replies = [[{"content": text}] for text in ("7", " 8", "It is 7.")]
-    assert example["only_the_answer"](replies, ["7"] * 3) == [1, 0.5, 0]
+    replies = [[{"content": text}] for text in ("[7]", " [8]", "7")]
+    assert example["only_the_answer"](replies, ["[7]"] * 3) == [1, 0.5, 0]
     example["main"]([str(talker), str(tmp_path / "run"), "--steps", "1"], standalone_mode=False)
     assert cli("generate", tmp_path / "run", "--prompt", "Hi", "--max-new-tokens", 2).status == 0
