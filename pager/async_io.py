@@ -20,20 +20,26 @@ from pagemoe.pager.extents import ReadPlan
 
 DEPTH = 64  # pages under way. With many more, submitting would block on the device's own queue
 BOUNCE_BYTES = 256 << 10  # for each of them
-_MOST_REQUESTS = 16  # for one page
-_EVENTS = DEPTH * _MOST_REQUESTS // 2  # the kernel doubles it
+MOST_REQUESTS = 16  # for one page
+_EVENTS = DEPTH * MOST_REQUESTS // 2  # the kernel doubles it
 _SYSTEM_CALLS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}  # io_setup, io_submit, io_getevents
 _IOCB, _IOVEC, _EVENT = struct.Struct("QIIHhIQQqQII"), struct.Struct("QQ"), struct.Struct("QQqq")
-_PREADV = 7
+PREADV = 7
 _BLOCKS_AT = BOUNCE_BYTES
-_POINTERS_AT = _BLOCKS_AT + _MOST_REQUESTS * _IOCB.size
-_VECTORS_AT = _POINTERS_AT + _MOST_REQUESTS * 8  # at most three for each request
-_SPIN_SECONDS, _WAIT_SECONDS = 0.005, 0.05
+_POINTERS_AT = _BLOCKS_AT + MOST_REQUESTS * _IOCB.size
+_VECTORS_AT = _POINTERS_AT + MOST_REQUESTS * 8  # at most three for each request
+SPIN_SECONDS, WAIT_SECONDS = 0.005, 0.05
 # Some filesystems finish a read before `io_submit` returns, which overlaps nothing. Large reads show that.
 _TELLING_BYTES, _MOST_BLOCKING = 256 << 10, 16
 
 _tickets = itertools.count()
 _spare_contexts: dict[int, list[int]] = {}  # by process. Destroying one takes the kernel tens of milliseconds
+
+
+def is_async(plan: ReadPlan) -> bool:
+    """Whether the kernel can carry out this plan by itself."""
+    fits = plan.bounced <= BOUNCE_BYTES and 0 < len(plan.requests) <= MOST_REQUESTS
+    return fits and all(request.file.suits_async_io for request in plan.requests)
 
 
 class AsyncRead:
@@ -58,7 +64,7 @@ class AsyncRead:
 
     def wait(self) -> bool:
         """For a short while at most. Says whether the read has ended."""
-        return not self.left or self._queue.await_read(self, _WAIT_SECONDS)
+        return not self.left or self._queue.await_read(self, WAIT_SECONDS)
 
     def exception(self) -> BaseException | None:
         while not self.wait():
@@ -83,15 +89,15 @@ class _Scratch:
         self._memory = aligned_bytes(BOUNCE_BYTES + BLOCK)
         self.address = self._memory.ctypes.data
         self.pointers = self.address + _POINTERS_AT
-        blocks = (self.address + _BLOCKS_AT + number * _IOCB.size for number in range(_MOST_REQUESTS))
+        blocks = (self.address + _BLOCKS_AT + number * _IOCB.size for number in range(MOST_REQUESTS))
         self._view = self._memory.data
-        struct.pack_into(f"{_MOST_REQUESTS}Q", self._view, _POINTERS_AT, *blocks)
+        struct.pack_into(f"{MOST_REQUESTS}Q", self._view, _POINTERS_AT, *blocks)
 
     def describe(self, read: AsyncRead) -> None:
         block, vector = _BLOCKS_AT, _VECTORS_AT
         for ticket, (file, offset, _, targets) in zip(read.tickets, read.plan.requests, strict=True):
             fields = file.fileno(), self.address + vector, len(targets), offset
-            _IOCB.pack_into(self._view, block, ticket, 0, 0, _PREADV, 0, *fields, 0, 0, 0)
+            _IOCB.pack_into(self._view, block, ticket, 0, 0, PREADV, 0, *fields, 0, 0, 0)
             block += _IOCB.size
             for in_slot, start, size in targets:
                 _IOVEC.pack_into(self._view, vector, (read.address if in_slot else self.address) + start, size)
@@ -114,13 +120,25 @@ class ReadQueue:
         self._free: list[_Scratch] = []
         self._made = self._blocking = 0
 
+    def open(self) -> bool:
+        """Whether the system offers such reads, and they have proved worth it."""
+        return self.usable and (self._context is not None or self._set_up())
+
+    def lend(self) -> tuple[tuple[int, int, int], list[int]]:
+        """End every read, so that compiled code can use an open queue. It must end its own likewise.
+
+        Returns the context with the numbers of `io_submit` and `io_getevents`, and `DEPTH` bounce buffers.
+        """
+        assert self._context is not None
+        while self._flying or self.held:
+            self.collect(sleep=True)
+        self._free += (_Scratch() for _ in range(self._made, DEPTH))
+        self._made = DEPTH
+        return (self._context, self._submit, self._get_events), [scratch.address for scratch in self._free]
+
     def start(self, plan: ReadPlan, address: int, redo: Callable[[], None], *, guess: bool = False) -> AsyncRead | None:
         """Begin to fill the block-aligned slot at `address`. None means that a thread must read this page."""
-        if not self.usable or plan.bounced > BOUNCE_BYTES or not 0 < len(plan.requests) <= _MOST_REQUESTS:
-            return None
-        if not all(request.file.suits_async_io for request in plan.requests):
-            return None
-        if (self._context is None and not self._set_up()) or (scratch := self._take_scratch()) is None:
+        if not is_async(plan) or not self.open() or (scratch := self._take_scratch()) is None:
             return None
         read = AsyncRead(self, plan, address, scratch, redo)
         scratch.describe(read)
@@ -157,7 +175,7 @@ class ReadQueue:
             self._send(read)
         self.collect()
         if seconds and read.left:
-            awake_until = time.perf_counter() + _SPIN_SECONDS * self.spins
+            awake_until = time.perf_counter() + SPIN_SECONDS * self.spins
             while read.left and time.perf_counter() < awake_until:
                 self.collect()
             if read.left:
@@ -201,7 +219,7 @@ class ReadQueue:
         self._call, self._context = call, context.value
         self._events = ctypes.create_string_buffer(_EVENTS * _EVENT.size)
         self._events_at = ctypes.addressof(self._events)
-        self._timespecs = (ctypes.c_long * 4)(0, 0, 0, int(_WAIT_SECONDS * 1e9))
+        self._timespecs = (ctypes.c_long * 4)(0, 0, 0, int(WAIT_SECONDS * 1e9))
         self._timeouts = ctypes.addressof(self._timespecs), ctypes.addressof(self._timespecs) + 16
         return True
 

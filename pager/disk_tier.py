@@ -43,6 +43,11 @@ class DiskTier:
         self._plans: dict[Key, tuple[LayerPages, ReadPlan]] = {}  # for reading from the layer's origin
         self._scratch: DataFile | None = None
         self._end = 0
+        self.edition = 0  # rises whenever a page comes to lie somewhere else
+
+    def define(self, index: int, layer: LayerPages) -> None:
+        self.layers[index] = layer
+        self.edition += 1
 
     def load(self, key: Key, slot: Slot, *, guess: bool = False, on_a_thread: bool = False) -> None:
         """A `guess` may wait until the disk is idle. `on_a_thread` is for a read that other jobs will wait for."""
@@ -62,20 +67,21 @@ class DiskTier:
         return (self._current.get(key) or _first_origin(layer, key[1])).extents(layer.layout)
 
     def save(self, key: Key, slot: Slot) -> None:
-        place = self._current[key] = self._place(key)
+        self.redirect(key, place := self._place(key))
         self._counters.bytes_written += place.nbytes
         image = slot.buffer.numpy()[: place.nbytes]
         self._submit(key, slot, partial(place.file.write, image, place.offset), vital=True)
 
     def forget(self, key: Key) -> None:
         """Return a page to its layer's origin. Its place in the scratch file is kept for its next write."""
-        self._current.pop(key, None)
+        self.edition += self._current.pop(key, None) is not None
 
     def current(self, key: Key) -> Origin | None:
         return self._current.get(key)
 
     def redirect(self, key: Key, origin: Origin) -> None:
         self._current[key] = origin
+        self.edition += 1
 
     def close(self) -> None:
         self.layers.clear()

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from pagemoe.pager.buffers import BLOCK, round_up
 from pagemoe.pager.files import DataFile
 
+_WORTH_A_REQUEST = 1 << 20
+
 
 class Extent(NamedTuple):
     """Bytes that a slot holds just as a file does."""
@@ -46,12 +48,21 @@ def joined(extents: Iterable[Extent]) -> list[Extent]:
     return found
 
 
-def plan_read(extents: Iterable[Extent]) -> ReadPlan:
+def _cut(extent: Extent, head: int) -> list[Extent]:
+    file, offset, start, nbytes = extent
+    first = round_up(offset + head - start, BLOCK) - offset
+    if min(first, nbytes - first) < _WORTH_A_REQUEST:
+        return [extent]
+    return [Extent(file, offset, start, first), Extent(file, offset + first, start + first, nbytes - first)]
+
+
+def plan_read(extents: Iterable[Extent], head: int = 0) -> ReadPlan:
+    """The slot's first `head` bytes can be used alone, so a long request is cut after them."""
     requests, copies, bounced, total = [], [], 0, 0
-    for file, offset, start, nbytes in joined(extents):
-        head, tail = -offset % BLOCK, (offset + nbytes) % BLOCK
-        in_place = (start - offset) % BLOCK == 0 and nbytes >= head + BLOCK
-        pieces = [(False, head), (True, nbytes - head - tail), (False, tail)] if in_place else [(False, nbytes)]
+    for file, offset, start, nbytes in (part for extent in joined(extents) for part in _cut(extent, head)):
+        lead, tail = -offset % BLOCK, (offset + nbytes) % BLOCK
+        in_place = (start - offset) % BLOCK == 0 and nbytes >= lead + BLOCK
+        pieces = [(False, lead), (True, nbytes - lead - tail), (False, tail)] if in_place else [(False, nbytes)]
         targets, done = [], 0
         for in_slot, size in pieces:
             if in_slot:

@@ -104,7 +104,10 @@ class DataFile:
             with contextlib.suppress(OSError):  # it may have been moved
                 changed |= _differ(self.path.stat(), self._opened_as)
         if changed:
-            raise PagemoeError(f"{self.path} changed while it was in use; restore it, then start again")
+            raise self.changed_error()
+
+    def changed_error(self) -> PagemoeError:
+        return PagemoeError(f"{self.path} changed while it was in use; restore it, then start again")
 
     def read(self, offset: int, size: int) -> bytes:
         data = np.empty(size, np.uint8)

@@ -7,9 +7,9 @@ import numpy as np
 from pagemoe.pager.layout import Key
 
 HALF_LIFE_TOKENS = 16
-_EXPECTED = 2.0  # above every use rate, so a page read ahead outlasts the others until its layer has run
+EXPECTED = 2.0  # above every use rate, so a page read ahead outlasts the others until its layer has run
 _FAVOURED = 3.0
-_FREE = -1.0
+FREE = -1.0
 
 
 class PageTable:
@@ -32,7 +32,7 @@ class PageTable:
         self.dirty: set[Key] = set()
         self.favoured: int | None = None  # a layer that is about to run again: its pages leave last
         self._refs = np.zeros(slots, np.int64)
-        self._worth = np.full(slots, _FREE)
+        self._worth = np.full(slots, FREE)
         self._layer = np.full(slots, -1)
         self._expert = np.zeros(slots, np.int64)
         for addresses in self.addresses.values():
@@ -44,7 +44,7 @@ class PageTable:
             self.drop(key)
         more = max(0, slots - len(self.key_of))
         self.key_of = self.key_of[:slots] + [None] * more
-        for name, free in (("_refs", 0), ("_worth", _FREE), ("_layer", -1), ("_expert", 0)):
+        for name, free in (("_refs", 0), ("_worth", FREE), ("_layer", -1), ("_expert", 0)):
             setattr(self, name, np.pad(getattr(self, name)[:slots], (0, more), constant_values=free))
 
     def visit(self, layer: int, loads: Sequence[float], tokens: int) -> None:
@@ -61,9 +61,18 @@ class PageTable:
         slots = np.flatnonzero(self._layer == layer)
         self._worth[slots] = rates[self._expert[slots]]
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether any page could leave at once, in the order of the use rates."""
+        return not self.dirty and self.favoured is None and not self._refs.any()
+
+    def owners(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each slot's layer, which is negative if it is free, and expert. Do not change them."""
+        return self._layer, self._expert
+
     def expect(self, key: Key) -> None:
         """Keep a resident page until its layer's next visit, unless a demand has no other slot to take."""
-        self._worth[self.slot_of[key]] = _EXPECTED
+        self._worth[self.slot_of[key]] = EXPECTED
 
     def forget_expected(self, layer: int) -> None:
         slots, rates = np.flatnonzero(self._layer == layer), self._rates.get(layer)
@@ -74,7 +83,7 @@ class PageTable:
         worth = self._worth if self.favoured is None else np.where(self._layer == self.favoured, _FAVOURED, self._worth)
         worth = np.where(self._refs > 0, np.inf, worth)
         slot = int(worth.argmin())
-        return slot if worth[slot] < (_EXPECTED if speculative else np.inf) else None
+        return slot if worth[slot] < (EXPECTED if speculative else np.inf) else None
 
     def place(self, key: Key, slot: int) -> None:
         """Put `key` in `slot`. The slot's page, if any, must be clean and unreferenced."""
@@ -92,7 +101,7 @@ class PageTable:
         slot = self.slot_of.pop(key, None)
         if slot is not None:
             self.dirty.discard(key)
-            self.key_of[slot], self._layer[slot], self._worth[slot] = None, -1, _FREE
+            self.key_of[slot], self._layer[slot], self._worth[slot] = None, -1, FREE
             if key[0] in self.addresses:
                 self.addresses[key[0]][key[1]] = 0
 
@@ -110,5 +119,5 @@ class PageTable:
         """Assert that the table agrees with itself."""
         assert self.slot_of == {key: slot for slot, key in enumerate(self.key_of) if key is not None}
         assert self.dirty <= self.slot_of.keys()
-        assert [key is None for key in self.key_of] == (self._worth == _FREE).tolist()
+        assert [key is None for key in self.key_of] == (self._worth == FREE).tolist()
         assert (self._refs >= 0).all()

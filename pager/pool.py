@@ -42,11 +42,11 @@ class Pool:
         self.slots: list[Slot] = []
         self.versions: dict[Key, int] = {}  # of every page that differs from its layer's origin
         self._clock = 0
-        self._workers = workers
+        self._workers, self.reads = workers, workers.reads
         self._host: HostCache | None = None
         self._copy_engine: CopyEngine | None = None
         self._device: torch.device | None = None
-        self._speculative: set[Key] = set()
+        self.speculative: set[Key] = set()
 
     @property
     def table(self) -> PageTable:
@@ -77,7 +77,7 @@ class Pool:
     def define(self, index: int, layer: LayerPages) -> None:
         """Add a layer, or change its dtypes. Call `allocate` before the next use."""
         self.release()
-        self.layers[index] = layer
+        self.store.define(index, layer)
 
     def allocate(
         self, slots: int, device: torch.device, *, copy_engine: CopyEngine | None = None, frames: int = 0
@@ -119,7 +119,7 @@ class Pool:
         """
         self.table.visit(layer, loads, tokens)
         if self._host is not None:
-            held, early = self.table.slot_of, self._speculative
+            held, early = self.table.slot_of, self.speculative
             missed = [load * ((layer, e) not in held or (layer, e) in early) for e, load in enumerate(loads)]
             self._host.table.visit(layer, missed, tokens)
 
@@ -157,7 +157,7 @@ class Pool:
         addresses, slot_of = self.addresses(layer), self.table.slot_of
         for expert in experts:
             key = layer, expert
-            if key in slot_of and key not in self._speculative and self.slots[slot_of[key]].job is None:
+            if key in slot_of and key not in self.speculative and self.slots[slot_of[key]].job is None:
                 addresses[expert] = self.slots[slot_of[key]].address
 
     def preload(self, keys: Sequence[Key]) -> Iterator[int]:
@@ -179,16 +179,20 @@ class Pool:
         self.table.place(key, index)
         self.counters.peak_resident = max(self.counters.peak_resident, len(self.table.slot_of))
 
+    def finish_transfers(self) -> None:
+        self._workers.check()
+        for slot in [slot for slot in self.slots if slot.job is not None]:
+            key = self.table.key_of[slot.index]
+            self._await(key or (-1, -1), slot, fresh=key is None)
+
     def settle(self, keys: Sequence[Key]) -> list[int] | None:
         """Bring all these pages where a device can reach them without the host, and let every transfer end.
 
         That is in the slots if they fit there. Otherwise it is in the host cache, whose frames are then returned,
         and any slot may be overwritten.
         """
-        self._workers.check()
-        for key, slot in list(self.table.slot_of.items()):
-            self._await(key, self.slots[slot])
-        self._speculative.clear()
+        self.finish_transfers()
+        self.speculative.clear()
         frames = None
         if len(self.slots) >= len(keys):
             deque(self.preload([key for key in keys if key not in self.table.slot_of]), 0)
@@ -214,7 +218,7 @@ class Pool:
         for table in (self.table, *([self._host.table] if self._host else [])):
             for key in table.slot_of.keys() - table.dirty:
                 table.drop(key)
-        self._speculative.clear()
+        self.speculative.clear()
 
     def prefetch(self, keys: Iterable[Key]) -> None:
         """Start to load pages that will probably be needed, as far as slots can be spared."""
@@ -225,16 +229,16 @@ class Pool:
                 if slot is None:
                     break
                 self._fill(key, slot, guess=True)
-                self._speculative.add(key)
+                self.speculative.add(key)
                 self.counters.prefetched += 1
             self.table.expect(key)
         self.keep_reading()
 
     def keep_reading(self) -> bool:
         """Send the guesses that were held back, if the disk has become idle. Says whether they still wait."""
-        if self._workers.reads.held:
-            self._workers.reads.collect()
-        return bool(self._workers.reads.held)
+        if self.reads.held:
+            self.reads.collect()
+        return bool(self.reads.held)
 
     def favour(self, layer: int | None) -> None:
         """Evict this layer's pages last, in each tier."""
@@ -291,7 +295,7 @@ class Pool:
         drain(self.slots)
         self.slots = []
         self.table.reset(0)
-        self._speculative.clear()
+        self.speculative.clear()
 
     def _bump(self, key: Key) -> None:
         self._clock += 1
@@ -304,19 +308,19 @@ class Pool:
                 return None
             self._fill(key, slot)
             self.counters.misses += 1
-        elif key in self._speculative:
+        elif key in self.speculative:
             self.counters.misses += 1
             self.counters.prefetch_hits += 1
         else:
             self.counters.hits += 1
-        self._speculative.discard(key)
+        self.speculative.discard(key)
         self.table.ref(slot)
         return slot
 
     def _fill(self, key: Key, slot: int, *, guess: bool = False) -> None:
         previous = self.table.key_of[slot]
         if previous is not None:
-            self._speculative.discard(previous)
+            self.speculative.discard(previous)
             if previous in self.table.dirty:
                 self._tier.save(previous, self.slots[slot])
                 self.table.dirty.discard(previous)

@@ -1,4 +1,4 @@
-"""One token for each of some sequences, through a program, with Python only at a miss or a stock block."""
+"""One token for each of some sequences, through a program, with Python only where compiled code cannot go on."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pagemoe.decode.blocks import Chain, Decoder, Mixer, following_routers, walk
 from pagemoe.decode.cpu.lowering import ExpertsSite, Lowering, StockSite
+from pagemoe.decode.cpu.paging import Paging
 from pagemoe.decode.state import Bindings, Keeps, Sequences
 from pagemoe.decode.stock import call_stock
 from pagemoe.experts.executors.token import Token
@@ -47,6 +48,7 @@ class Step:
             )
         program.finish()
         self._experts = [(n, site) for n, site in lowering.sites.items() if isinstance(site, ExpertsSite)]
+        self._paging = Paging(self._experts) if mix is None and self._experts else None
         self.bindings = Bindings([Keeps.of(m, dtype, memory_dtype, torch.device("cpu")) for m in self.mixers])
         self._frames = Frames(program, 0)
 
@@ -67,7 +69,7 @@ class Step:
         frames, sites = self._frames, self._lowering.sites
         frames.view(self._input)[:] = x.numpy()
         self._set_angles([position for sequences in batch for position in sequences.positions])
-        start = noted = 0
+        start, noted = self._paging.run(frames, threads, guessing) if self._paging else 0, 0
         while True:
             stop = frames.run(threads, start, guessing=guessing)
             while noted < len(self._experts) and self._experts[noted][0] <= stop:

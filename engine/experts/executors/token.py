@@ -41,6 +41,8 @@ class TokenKernel:
         if all(linear.can_multiply(p.matrix) and (p.bias is None or p.bias.dtype in KINDS) for p in projections):
             self.usable, self.output_size, self.program = True, last.outputs, Program(dtype)
             inner = linear.project_all(self.program, [first], Place(machine.SOURCE, 0, first.inputs))
+            # So many instructions need only so many of the first bytes of the weights' page.
+            self.head_instructions, self.head_bytes = len(self.program), _end_of(layouts[0], maths.projections[0])
             linear.mlp(self.program, inner, activation, last, Place(machine.TARGET, 0, last.outputs))
             self._frames: Frames | None = None
 
@@ -55,6 +57,10 @@ class TokenKernel:
         bases = [(arrival.address, self._slots.adapters_of(arrival), x, y) for arrival, x, y in choices]
         self._frames.bases[: len(bases), machine.WEIGHTS :] = bases
         self._frames.run(threads, rows=len(bases))
+
+
+def _end_of(layout: PageLayout, projection: str) -> int:
+    return max(layout.offsets[name] + spec.nbytes for name, spec in layout.specs.items() if name.startswith(projection))
 
 
 class _Pass:

@@ -26,7 +26,7 @@ PAGES, ADAPTER_PAGES, CHOICES, TOP_K, INPUT, OUTPUTS, OUTPUT_BYTES, NEXT_PAGES, 
 
 
 @intrinsic(numba.int64, numba.int64, numba.int64)
-def _entry(address: Value, index: Value) -> Value:
+def entry(address: Value, index: Value) -> Value:
     return (address + index * 8).load("i64")
 
 
@@ -56,12 +56,12 @@ def _assign(own: Array, based: Array, bases: Array, choices: Array, guessing: bo
     for row in range(len(bases)):
         at = bases[row]
         for n in range(own[GUESS_COUNT] if guessing else 0):
-            if not _entry(own[NEXT_PAGES], _entry(own[GUESSES] + at[based[GUESSES]], n)):
+            if not entry(own[NEXT_PAGES], entry(own[GUESSES] + at[based[GUESSES]], n)):
                 return 0
         for n in range(own[TOP_K]):
-            expert = _entry(own[CHOICES] + at[based[CHOICES]], n)
-            weights = _entry(own[PAGES], expert) if own[PAGES] else 0
-            adapters = _entry(own[ADAPTER_PAGES], expert) if own[ADAPTER_PAGES] else -1
+            expert = entry(own[CHOICES] + at[based[CHOICES]], n)
+            weights = entry(own[PAGES], expert) if own[PAGES] else 0
+            adapters = entry(own[ADAPTER_PAGES], expert) if own[ADAPTER_PAGES] else -1
             if not weights or not adapters:
                 return 0
             place = count

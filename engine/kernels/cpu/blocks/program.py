@@ -169,8 +169,12 @@ class Frames:
 
     def run(self, threads: int, start: int = 0, rows: int | None = None, *, guessing: bool = False) -> int:
         """Returns the number of the instruction that needs Python, or at the end the program's length."""
+        return machine.run(*self.arguments(threads, start, rows, guessing=guessing))
+
+    def arguments(self, threads: int, start: int, rows: int | None = None, *, guessing: bool) -> tuple[Any, ...]:
+        """Those of `machine.run`."""
         program, bases = self.program, self.bases[:rows]
-        return machine.run(program.code, program.based, start, bases, self._choices, self._jobs, guessing, threads)
+        return program.code, program.based, start, bases, self._choices, self._jobs, guessing, threads
 
 
 def _allocate(bases: np.ndarray, base: int, size: int) -> np.ndarray:
