@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -17,6 +18,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job sta
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # or each collection would walk all that the imports made
     for item in items:
         if item.get_closest_marker("stand_in"):
             delegate(item)

@@ -1,7 +1,7 @@
 """Gradient checkpointing whose recompute makes the same routing choices as the forward pass."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,8 +17,15 @@ from pagemoe.torch_internals import transforms_active
 _MOST_CHOICES = 64  # a wider top-k is sparse attention, not routing, and too large to keep
 
 
-def precision_for(like: Tensor) -> AbstractContextManager[Any]:
-    return Widening() if needs_widening(like.dtype, like.device) else nullcontext()
+@contextmanager
+def precision_for(like: Tensor) -> Iterator[None]:
+    """Autocast, which trainers turn on by default, would narrow the widened products again."""
+    with ExitStack() as stack:
+        if needs_widening(like.dtype, like.device):
+            if torch.is_autocast_enabled("cpu"):
+                stack.enter_context(torch.autocast("cpu", enabled=False))
+            stack.enter_context(Widening())
+        yield
 
 
 def checkpointed(like: Tensor, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

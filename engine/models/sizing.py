@@ -25,6 +25,8 @@ from pagemoe.models.shells import Stack
 
 _TOP_K_FIELDS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 _TOKENS = NARROW_BLOCK  # in each trial pass: enough to attend in blocks, and to fill a scan's chunks
+_Needs = tuple[tuple[LayerState, ...], Mixing, int]
+_known: dict[object, _Needs] = {}
 
 
 def measure_trunk(model: PreTrainedModel, layers: list[StoredLayer], device: torch.device) -> Trunk:
@@ -50,7 +52,7 @@ def measure_trunk(model: PreTrainedModel, layers: list[StoredLayer], device: tor
     )
     for in_blocks in (True, False):
         try:
-            states, mixing, dense = _try_out(model, in_blocks=in_blocks)
+            states, mixing, dense = _tried(model, in_blocks=in_blocks)
         except Exception:  # the family's code reads a tensor's values, or works on the mask itself
             continue
         trunk = replace(trunk, states=states, mixing=mixing, score_heads=0 if in_blocks else heads)
@@ -63,7 +65,18 @@ def measure_trunk(model: PreTrainedModel, layers: list[StoredLayer], device: tor
     return trunk
 
 
-def _try_out(model: PreTrainedModel, *, in_blocks: bool) -> tuple[tuple[LayerState, ...], Mixing, int]:
+def _tried(model: PreTrainedModel, *, in_blocks: bool) -> _Needs:
+    """Meta tensors are slow, and a process often builds one model several times."""
+    code = tuple(type(module).forward for module in model.modules())
+    tensors = tuple((tensor.shape, tensor.dtype) for tensor in model.parameters())
+    settings = repr(model.config.to_dict() | {"_name_or_path": ""})
+    key = settings, internals.attention_of(model), code, tensors, in_blocks
+    if key not in _known:
+        _known[key] = _try_out(model, in_blocks=in_blocks)
+    return _known[key]
+
+
+def _try_out(model: PreTrainedModel, *, in_blocks: bool) -> _Needs:
     """Each layer's state, the needs of the mixers, and the most bytes a token that the rest of a layer takes."""
     stack = Stack.of(model)
     sample, configs = stack.sample(model), dict[int, Any]()

@@ -204,11 +204,15 @@ def test_the_balance_loss_is_linear_in_its_coefficient_and_the_same_with_recompu
     assert_within(gradients(1.0), gradients(1.0, recompute=False), 1e-6)
 
 
-def test_without_bf16_instructions_weights_stay_bf16_and_products_are_fp32(tiny_bf16, monkeypatch, small_chunks):
+@pytest.mark.parametrize("autocast", [False, True])
+def test_without_bf16_instructions_weights_stay_bf16_and_products_are_fp32(
+    tiny_bf16, monkeypatch, small_chunks, autocast
+):
     monkeypatch.setattr(precision, "cpu_has_bf16", lambda: False)
     paged, exact, batch = build(tiny_bf16), load_stock(tiny_bf16, dtype=torch.float32), token_batch(length=30)
     with Watch() as watch:
-        found = paged(**batch).loss
+        with torch.autocast("cpu", enabled=autocast):
+            found = paged(**batch).loss
         found.backward()
     assert {dtype for name, _, dtype in watch.seen if name in ("mm", "bmm", "addmm")} == {torch.float32}
     assert_same_bits(paged.state_dict(), load_stock(tiny_bf16).state_dict())
