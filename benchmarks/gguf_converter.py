@@ -5,6 +5,7 @@ It needs llama.cpp's source folder, which llama-cpp-python's source package hold
 
 import argparse
 import logging
+import shutil
 import sys
 import warnings
 from pathlib import Path
@@ -15,8 +16,6 @@ import transformers
 from common import print_table, run_cases, scratch
 
 import pagemoe
-from pagemoe.checkpoint.folder import load_tokenizer
-from pagemoe.pager.errors import PagemoeError
 
 _END_OF_TEXT = "\n__ggml_vocab_test__\n"
 
@@ -27,7 +26,7 @@ def convert(folder: Path, target: Path, **options: bool) -> Path:
     from conversion import ModelBase, ModelType, get_model_architecture, get_model_class
 
     converter = get_model_class(get_model_architecture(ModelBase.load_hparams(folder, False), ModelType.TEXT))
-    no_mtp = options.pop("no_mtp", False)
+    no_mtp = "linear_attention" in (folder / "config.json").read_text()  # these have no prediction layer
     with mock.patch.multiple(converter, set_vocab=converter._set_vocab_none, no_mtp=no_mtp), torch.inference_mode():
         converter(folder, gguf.LlamaFileType.ALL_F32, target, **options).write()
     return target
@@ -38,30 +37,40 @@ def differences(folder: Path, work: Path) -> list[object]:
     stock = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     ids = torch.randint(256, (2, 24), generator=torch.Generator().manual_seed(0))
     expected, files = stock(ids).logits, [convert(folder, work / "plain.gguf")]
-    files.append(convert(folder, work / "fused.gguf", fuse_gate_up_exps=True, fuse_qkv=True))
+    try:
+        files.append(convert(folder, work / "fused.gguf", fuse_gate_up_exps=True, fuse_qkv=True))
+    except ValueError:  # llama.cpp fuses no experts of this architecture
+        files.append(convert(folder, work / "fused.gguf", fuse_qkv=True))
     model = pagemoe.build_paged(files[0], "cpu", dtype="float32")
     model.save_pretrained(work / "export")
-    files.append(convert(work / "export", work / "again.gguf", no_mtp="linear_attention" in str(model.config)))
+    for path in folder.glob("tokenizer.json"):  # Gemma's converter counts its tokens
+        shutil.copy(path, work / "export")
+    files.append(convert(work / "export", work / "again.gguf"))
     found = (pagemoe.build_paged(path, "cpu", dtype="float32", trainable=None)(ids).logits for path in files)
     return [stock.config.model_type, *(float((own - expected).abs().max() / expected.abs().max()) for own in found)]
 
 
 def checkpoints(options: argparse.Namespace) -> None:
     """the largest error of a logit, as a share of stock transformers' largest logit"""
-    rows = []
-    for folder in options.checkpoints:
+
+    def row(folder: Path) -> list[object]:
         with scratch() as work:
-            rows.append(differences(folder, work))
+            return differences(folder, work)
+
+    rows = map(row, options.checkpoints)
     print_table(["Model", "Converted", "With fused tensors", "Exported, then converted again"], rows)
 
 
 def vocabularies(options: argparse.Namespace) -> None:
     """the texts of llama.cpp's own tokenizer tests that get the tokens it expects"""
+    from pagemoe.checkpoint.folder import load_tokenizer  # not before llama.cpp's own `gguf` is on the path
+    from pagemoe.pager.errors import PagemoeError
+
     rows = []
     for inputs in sorted(options.llama_cpp.glob("models/ggml-vocab-*.gguf.inp")):
         name = inputs.name.removeprefix("ggml-vocab-").removesuffix(".gguf.inp")
-        texts = inputs.read_bytes().decode().split(_END_OF_TEXT)[:-1]
         expected = [list(map(int, line.split())) for line in inputs.with_suffix(".out").read_text().splitlines()]
+        texts = inputs.read_bytes().decode().split(_END_OF_TEXT)[: len(expected)]
         try:
             found = load_tokenizer(inputs.with_suffix(""))(texts, add_special_tokens=False).input_ids
         except PagemoeError:

@@ -21,8 +21,8 @@ def sums() -> datasets.Dataset:
     rows = [
         {"prompt": [{"role": "system", "content": SYSTEM}, {"role": "user", "content": f"What is {a} plus {b}?"}]}
         | {"answer": f"[{a + b}]"}
-        for a in range(2, 20)
-        for b in range(2, 20)
+        for a in range(2, 10)
+        for b in range(2, 10)
     ]
     return datasets.Dataset.from_list(rows)
 
@@ -38,18 +38,18 @@ def only_the_answer(completions: list[list[dict[str, str]]], answer: list[str], 
 @click.command()
 @click.argument("source")
 @click.argument("out")
-@click.option("--steps", default=12, show_default=True)
+@click.option("--steps", default=10, show_default=True)
 def main(source: str, out: str, steps: int) -> None:
     model = pagemoe.build_paged(source, trainable="lora", resident="25%", host_memory="3GiB")
     settings = trl.GRPOConfig(
         output_dir=out,
         use_cpu=model.device.type == "cpu",
         max_steps=steps,
-        learning_rate=3e-4,
+        learning_rate=5e-5,
         lr_scheduler_type="constant",
-        per_device_train_batch_size=16,  # two prompts, with eight replies each
-        num_generations=8,
-        max_completion_length=8,
+        per_device_train_batch_size=16,  # four prompts, with four replies each
+        num_generations=4,
+        max_completion_length=6,
         beta=0.02,  # so there is a reference model
         logging_steps=1,
         save_strategy="no",

@@ -30,6 +30,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="builds and installs the package; set PAGEMOE_TEST_INSTALL=1"))
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton's bindings complain of objects that outlive them
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """Tests that were not written for a GPU, and their fixtures and children, must not find one by `--device auto`."""
