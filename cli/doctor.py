@@ -28,7 +28,7 @@ def command(device: str, workdir: Path | None, as_json: bool) -> None:
         for finding in examine(where, resolve_workdir(workdir)):
             say(f"{finding.status:<9}  {finding.name}: {finding.detail}")
             checks.append(vars(finding) | {"ok": finding.ok})
-    failed = [check["name"] for check in checks if not check["ok"]]
+    failed = [str(check["name"]) for check in checks if not check["ok"]]
     result({"ok": not failed, "machine": machine, "checks": checks}, None, as_json=as_json)
     if failed:
         raise PagemoeError(f"these checks failed: {', '.join(failed)}; `pagemoe doctor --json` makes a bug report")

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +33,8 @@ class Unfit(Exception):
         self.block = block
 
 
-class Keeps(NamedTuple):
+@dataclass(frozen=True)
+class Keeps:
     """What a block keeps of each sequence, in layer `index` of the cache."""
 
     block: Block

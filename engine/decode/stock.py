@@ -14,8 +14,8 @@ from pagemoe.decode.blocks import Angles
 def call_stock(module: Any, angles: Angles | None, x: Tensor, cache: Any, positions: Tensor) -> Tensor:
     """`x` is `[sequences, 1, width]`. There is no mask, so the cache must hold just what the module is to see."""
     names = _parameters(type(module).forward)
-    offered = {"attention_mask": None, "position_ids": positions, "use_cache": True, "shared_kv_states": {}}
-    offered[internals.cache_argument(names)] = cache
+    offered: dict[str, Any] = {"attention_mask": None, "position_ids": positions, "use_cache": True}
+    offered |= {"shared_kv_states": {}, internals.cache_argument(names): cache}
     if "position_embeddings" in names:
         offered["position_embeddings"] = angles and angles(positions, x.dtype)
     output = module(x, **{name: value for name, value in offered.items() if name in names})

@@ -1,13 +1,14 @@
 """The paged optimiser that a trainer's arguments ask for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pagemoe.experts.module import experts_in
-from pagemoe.kernels.rounding import Operand
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.training.adafactor import AdafactorRule, PagedAdafactor
 from pagemoe.training.adamw import PagedAdamW
+from pagemoe.training.change import Change
 from pagemoe.training.optimizer import PagedOptimizer
 
 _ADAMW = ("adamw_torch", "adamw_torch_fused")
@@ -22,10 +23,10 @@ class _AbsoluteAdafactor(AdafactorRule):
     torch's step is `lr` times that size or a floor, whichever is larger. A floor that always wins makes it absolute.
     """
 
-    def update(self, weight: Operand, grad: Operand, state: dict[str, Operand], step: int, group: Any) -> None:
+    def update(self, changes: Sequence[Change], group: Any) -> None:
         floor = _ABOVE_ANY_WEIGHT
         scaled = {"lr": group["lr"] / floor, "weight_decay": group["weight_decay"] * floor, "eps": (1e-15, floor)}
-        super().update(weight, grad, state, step, group | scaled)
+        super().update(changes, group | scaled)
 
 
 def optimizer_from(trainer: Any) -> PagedOptimizer:

@@ -32,7 +32,9 @@ def choose(fused: Update, plain: Update, change: Change) -> Update:
     if not backends.runs_triton(weight.device) or weight.rows.dtype not in backends.DTYPES or 0 in weight.shape:
         return plain
     parameter = weight.rows if weight.mirror is None else weight.mirror
-    if (isinstance(parameter, Tensor) and not parameter.is_contiguous()) or (fused is adafactor and parameter.ndim > 2):
+    if (isinstance(parameter, Tensor) and not parameter.is_contiguous()) or (
+        fused is adafactor and len(weight.shape) > 2
+    ):
         return plain
     named = {"weight": weight.rows, "grad": change.grad.rows, "mirror": weight.mirror}
     named |= {name: operand.rows for name, operand in change.state.items()}
@@ -120,7 +122,7 @@ def _staged(
     """The kernels' table of these rows of each tensor, and what launches one over a number of programs for each."""
     from pagemoe.kernels.triton.formats import TYPES
 
-    fields, held, changed = [], [], []
+    fields, held, changed = [], [], list[tuple[Operand, Index, Any]]()
     for change, pair in zip(changes, moments, strict=True):
         weight, own = change.weight, {moment: moment.stored(moment_rows) for moment in dict.fromkeys(pair)}
         mirror = None if weight.mirror is None else weight.mirror[rows]

@@ -39,7 +39,8 @@ class CapturedModule:
         found = [(own, copied) for own, copied in pairs if isinstance(own, ModelExperts)]
         if len(found) > 1 or any(own.has_post_norm for own, _ in found):
             raise Unfit(block)
-        self.paged, self._experts = found[0] if found else (None, None)
+        self.paged: ModelExperts | None = found[0][0] if found else None
+        self._experts: Any = found[0][1] if found else None
         if layer and not layer.keeps.is_recurrent:
             for module in self._module.modules():
                 vars(module).update({"config": copy.copy(module.config)} if "config" in vars(module) else {})
