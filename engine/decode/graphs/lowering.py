@@ -151,7 +151,7 @@ class Lowering(Operations):
 
     def _stock(self, block: Stock, x: Value) -> Value:
         keeps = Keeps.like(block, self._index, self._sample.layers[self._index]) if takes_cache(block.module) else None
-        module, mixed = CapturedModule(block, keeps and self._layer(keeps), self._sample), None
+        module, mixed = CapturedModule(block, self._layer(keeps) if keeps else None, self._sample), None
         if module.paged is not None:
             choices, weights = self.routes[len(self.sites), 0], self.program.kept(self.top_k, torch.float32)
 
