@@ -40,6 +40,7 @@ class Pool:
         self._recall: Callable[[], None] | None = None
         self.store = DiskTier(workers, self.counters, workdir)
         self.slots: list[Slot] = []
+        self.allocations = 0  # rises whenever the slots are freed. Whoever kept the list would keep their memory
         self.versions: dict[Key, int] = {}  # of every page that differs from its layer's origin
         self._clock = 0
         self._workers, self.reads = workers, workers.reads
@@ -293,7 +294,7 @@ class Pool:
         for key in sorted(self.table.dirty) if keep else ():
             self._tier.save(key, self.slots[self.table.slot_of[key]])
         drain(self.slots)
-        self.slots = []
+        self.slots, self.allocations = [], self.allocations + 1
         self.table.reset(0)
         self.speculative.clear()
 

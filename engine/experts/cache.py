@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -53,6 +53,7 @@ class ExpertCache:
         self.experts = self.local_experts = 0  # held in all layers, and in those that are not elsewhere
         self.copy_engine: CopyEngine | None = None
         self.offload: Offload | None = None  # if the plan keeps checkpointed activations on the host
+        self.before_plan: Callable[[Plan], None] = lambda _: None  # frees what a new plan has no room for
         self._frozen = trainable is None  # no expert trains, so a training plan needs no room for them
         self._never_trained: set[int] = set()
         self._applied: Plan | None = None
@@ -191,6 +192,7 @@ class ExpertCache:
             self.copy_engine = CudaCopyEngine(device)
         if plan.frames:
             self._workers.duplex()
+        self.before_plan(plan)
         self._offload_to(plan.offloaded)
         copy_engine = self.copy_engine if plan.frames else None
         for kind, slots in plan.slots.items():  # free first, so that the old and new plans never add up

@@ -1,5 +1,6 @@
 """Log-probabilities of a reply's tokens, and of a prompt's. They are the model's own, before any sampling setting."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from pagemoe.loader.model import PagedCausalLM
 from pagemoe.models.loss import Head
+from pagemoe.pager.errors import PagemoeError
 
 _CHUNK_ELEMENTS = 1 << 21  # logits that exist at once
 
@@ -25,6 +27,8 @@ def scores_of(logits: Tensor, tokens: list[int], top: int) -> list[TokenScore]:
     """`logits` is `[tokens, vocabulary]`."""
     logprobs = logits.to(torch.float32).log_softmax(-1).clamp_(min=-9999)  # JSON has no infinity
     own = logprobs[range(len(tokens)), tokens].tolist()
+    if any(map(math.isnan, own)):  # one NaN or infinity spoils its whole row
+        raise PagemoeError("the model's logits are not finite; try `pagemoe verify`, or another --dtype")
     values, ids = (part.tolist() for part in logprobs.topk(min(top, logits.shape[1])))
     rows = zip(tokens, own, ids, values, strict=True)
     return [TokenScore(token, logprob, tuple(zip(i, v, strict=True))) for token, logprob, i, v in rows]

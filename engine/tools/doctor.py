@@ -28,7 +28,7 @@ from pagemoe.memory.machine import free_ram
 from pagemoe.models.creation import create
 from pagemoe.options import TrainConfig
 from pagemoe.tools import rates
-from pagemoe.training.trainer import Trainer
+from pagemoe.training.trainer import StepResult, Trainer
 from pagemoe.units import MIB, format_size
 
 PASSED, FELL_BACK, FAILED, SKIPPED = "passed", "fell back", "failed", "skipped"
@@ -77,7 +77,7 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
 
 def examine(device: torch.device, workdir: Path) -> Iterator[Finding]:
     """Each check runs whatever became of those before it."""
-    workdir.mkdir(parents=True, exist_ok=True)
+    (workdir := workdir.resolve()).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="doctor-", dir=workdir) as folder, internals.quiet():
         trials = _Trials(device, Path(folder))
         checks: dict[str, Callable[[], tuple[str, str]]] = {
@@ -88,6 +88,7 @@ def examine(device: torch.device, workdir: Path) -> Iterator[Finding]:
             "generation with one slot": partial(trials.generation, "plain", 1),
             "4-bit hybrid generation": partial(trials.generation, "hybrid", _RESIDENT),
             "training": partial(trials.training, "plain", "all", "adafactor"),
+            "bf16 training": trials.half_training,
             "4-bit LoRA training": partial(trials.training, "hybrid", "lora", "adamw"),
             "save and resume": trials.resuming,
         }
@@ -157,7 +158,19 @@ class _Trials:
                 before = _weights(model)
                 self._train(trainer, range(2))
                 changes.append(_weights(model) - before)
-        detail = _error("changes to the weights", changes[0], changes[1], torch.bfloat16)
+        return self._trained(_error("changes to the weights", changes[0], changes[1], torch.bfloat16))
+
+    def half_training(self) -> tuple[str, str]:
+        """Each device rounds with noise of its own, so the weights cannot be compared."""
+        found = []
+        for device in (self._device, "cpu"):
+            model = self._model(self._source("plain"), device, trainable="all", resident=_RESIDENT, dtype="bfloat16")
+            with closing(model.pager), closing(self._trainer(model, "adafactor")) as trainer:
+                found.append(torch.tensor([(step.loss, step.grad_norm) for step in self._train(trainer, range(3))]))
+        ratios = found[0] / found[1]
+        return self._trained(_error("losses and gradient norms", ratios, torch.ones_like(ratios), torch.bfloat16))
+
+    def _trained(self, detail: str) -> tuple[str, str]:
         if self._device.type == "cuda" and not backends.runs_triton(self._device):
             return FELL_BACK, f"{detail}. torch computes it: Triton is missing or off, or the GPU is older than Ampere"
         return PASSED, detail
@@ -192,10 +205,9 @@ class _Trials:
     def _trainer(self, model: Any, optimizer: str) -> Trainer:
         return Trainer(model.train(), TrainConfig(optimizer=optimizer, lr=0.01, eps=1e-4))
 
-    def _train(self, trainer: Trainer, steps: range) -> None:
-        for step in steps:
-            ids = self._ids[2 * step : 2 * step + 2].to(trainer.optimizer.device)
-            trainer.train_step([{"input_ids": ids, "labels": ids}])
+    def _train(self, trainer: Trainer, steps: range) -> list[StepResult]:
+        batches = (self._ids[2 * step : 2 * step + 2].to(trainer.optimizer.device) for step in steps)
+        return [trainer.train_step([{"input_ids": ids, "labels": ids}]) for ids in batches]
 
 
 def _weights(model: Any) -> Tensor:

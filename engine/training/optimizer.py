@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from pagemoe.experts.gradients import Consume, Finished, squared_norm
+from pagemoe.experts.guard import weak_hook
 from pagemoe.experts.module import experts_in, pagers_of, trunk_parameters
 from pagemoe.experts.pager import ExpertPager
 from pagemoe.experts.parallel import ALONE, PARALLEL_ATTRIBUTE, ParallelContext
@@ -114,6 +115,8 @@ class PagedOptimizer(torch.optim.Optimizer):
         planned = next((p for p in (*self.view.trained_pagers, *self.pagers) if p.cache.planner.trunk.nbytes), None)
         self.storage = TrunkStorage([parameter for parameter in trunk if self.share.keeps(parameter)], planned)
         self.share.attach(self.storage.gradient)
+        if planned is not None:
+            planned.cache.before_plan = weak_hook(self._place_trunk_state)
 
     @property
     def device(self) -> torch.device:
@@ -204,6 +207,10 @@ class PagedOptimizer(torch.optim.Optimizer):
             state[key] = self.storage.placed(key, made)
         state.setdefault("step", 0)
         return state
+
+    def _place_trunk_state(self, _: object) -> None:
+        for parameter in [parameter for parameter, state in self.state.items() if state]:
+            self.trunk_state(parameter)
 
     def _take_over(self, pager: ExpertPager, number: int, trunk: list[Tensor], step_in_backward: bool) -> None:
         specs = tuple(map(Spec.of, trunk)) if pager.cache.planner.trunk.nbytes else ()

@@ -1,8 +1,11 @@
 """Host memory is pinned in the background, a piece at a time."""
 
 import threading
+import weakref
+from dataclasses import replace
 
 import pytest
+import torch
 from fake_gpu import FakeGpu
 from graph_support import assert_pool_is_sound, build_on, module_passes
 from quant_support import run, step, tokens
@@ -53,3 +56,17 @@ def test_a_new_plan_keeps_the_pinned_frames_and_their_pages(small, monkeypatch):
         assert resized(1, 11)[0][:2] == fewer
         with pool.stream(keys) as pages:
             assert [page.tensors["down_proj"].unique().tolist() for page in pages] == [[n] for n in range(12)]
+
+
+@pytest.mark.kernels
+def test_graphs_do_not_keep_the_slots_of_an_earlier_plan(small):
+    model = build_on(FakeGpu(), small(), resident="100%")
+    cache, planner = run(model, tokens(3), [2, 1])[1], model.pager.cache.planner
+    slot = weakref.ref(model.pager.cache.weights.slots[0].buffer)
+    planner.budget = replace(planner.budget, resident=4)
+    planner.invalidate()
+    with model.pager.cache.in_use():
+        assert slot() is None
+    with module_passes(model, 0):
+        found = step(model, tokens(4)[:, 3:], cache)[0]
+    assert_within(found, step(load_stock(small()), torch.cat([tokens(3), tokens(4)[:, 3:]], 1))[0][:, 3:], 2e-5)

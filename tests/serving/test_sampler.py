@@ -9,6 +9,7 @@ import pagemoe
 from pagemoe.options import SamplingParams
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.serving.sampler import Sampler, draw_ahead
+from pagemoe.serving.scoring import scores_of
 
 GREEDY_CONFIGS = [
     {"no_repeat_ngram_size": 1},
@@ -92,3 +93,10 @@ def test_a_batch_is_sampled_on_the_device_with_one_wait(tiny):
             found = [sampler.choose(row) for sampler, row in zip(together, logits, strict=True)]
         assert counts.syncs.total() == 1
         assert found == [sampler.choose(row) for sampler, row in zip(alone, logits, strict=True)]
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_prompt_is_not_scored_from_logits_that_are_not_finite(value):
+    with pytest.raises(PagemoeError, match="not finite"):
+        scores_of(torch.tensor([[0.0, 1.0], [value, 1.0]]), [0, 1], 1)
+    assert scores_of(torch.tensor([[0.0, -torch.inf]]), [1], 0)[0].logprob == -9999

@@ -1,5 +1,6 @@
 import io
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -229,6 +230,16 @@ def test_a_small_device_spills_the_trunks_gradients_and_state_with_the_same_bits
         assert_same_bits(optimizer_state(trainer.optimizer), optimizer_state(large.optimizer))
     small.backward(small(**micro_batches(3)[0]).loss)
     assert all(parameter.grad is None for parameter in small.optimizer.trunk().values())
+
+
+def test_the_trunks_state_gives_up_its_room_before_the_pass_that_needs_it(tiny):
+    trainer = train(build(tiny, max_context=8), 1)
+    planner, states = trainer.model.pager.cache.planner, trainer.optimizer.state.values()
+    assert all(torch.is_tensor(state["exp_avg"]) for state in states)
+    planner.budget = replace(planner.budget, device_memory=smallest_device_budget(tiny, {}))
+    planner.invalidate()
+    trainer(**micro_batches(1)[0])
+    assert planner.plan.spill_trunk_state and not any(torch.is_tensor(state["exp_avg"]) for state in states)
 
 
 @pytest.mark.parametrize("method", ["all", "experts", "lora"])

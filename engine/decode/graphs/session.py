@@ -35,7 +35,7 @@ class Session:
     def __init__(self, model: PagedModel, decoder: Decoder, device: Device) -> None:
         self.decoder, self.device, self._pager, self._unchanged = decoder, device, model.pager, watch(model)
         self._pools = list(paged_pools(model.pager).values())
-        self._slots = [pool.slots for pool in self._pools]
+        self._allocations = [pool.allocations for pool in self._pools]
         like, top_k = torch.empty(0, dtype=model.dtype, device=model.device), model.pager.cache.planner.trunk.top_k
         self.lowering = lowering = Lowering(decoder, device, like, top_k, made_up(model, 1, 0).sequences.cache)
         lowering.following, program = following_routers(decoder.layers), lowering.program
@@ -50,7 +50,7 @@ class Session:
         self._steps: dict[Kind, Step] = {}
 
     def is_current(self) -> bool:
-        same = all(pool.slots is slots for pool, slots in zip(self._pools, self._slots, strict=True))
+        same = self._allocations == [pool.allocations for pool in self._pools]
         return same and self._unchanged is not None and self._unchanged()
 
     def step_for(self, model: PagedModel, sequences: int, watched: bool) -> Step:
@@ -60,7 +60,9 @@ class Session:
         piecewise = watched or why_piecewise(pager, sequences) is not None
         piecewise = piecewise or not all(host is not None and host.pinned.complete() for host in hosts)
         guessed = max(site.guessed for site in lowering.sites)
-        has_room = len(self._slots[0]) >= sum(most_experts(pager, sequences * k) for k in (lowering.top_k, guessed))
+        has_room = len(self._pools[0].slots) >= sum(
+            most_experts(pager, sequences * k) for k in (lowering.top_k, guessed)
+        )
         kind = Kind(sequences, piecewise, pager.cache.prefetch and self._tables[0].evicts and (piecewise or has_room))
         if kind not in self._steps:
             with torch.inference_mode(False), torch.no_grad(), unrecorded(pager):
