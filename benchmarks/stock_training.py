@@ -10,10 +10,12 @@ from common import granite_folder
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pagemoe.memory.machine import peak_rss
+from pagemoe.torch_internals import cpu_has_bf16
 
 
 def main(text: str, steps: str) -> None:
-    model = AutoModelForCausalLM.from_pretrained(granite_folder(), dtype=torch.float32).train()
+    faster = torch.bfloat16 if cpu_has_bf16() else torch.float32
+    model = AutoModelForCausalLM.from_pretrained(granite_folder(), dtype=faster).train()
     model.gradient_checkpointing_enable()
     optimizer = torch.optim.Adafactor(model.parameters(), lr=1e-3)
     ids = AutoTokenizer.from_pretrained(granite_folder())(Path(text).read_text()[:100_000])["input_ids"]

@@ -9,7 +9,8 @@ from common import QUESTION, granite_folder, pagemoe, print_table, run_cases, ru
 
 from pagemoe.checkpoint.presets import PRESET_CONFIGS
 
-FULL = ("--trainable", "all", "--optimizer", "adafactor", "--batch-size", 2, "--seq-len", 512)
+FULL, LORA = ("--trainable", "all", "--optimizer", "adafactor"), ("--trainable", "lora")
+STEPS = ("--batch-size", 2, "--seq-len", 512, "--steps", 3, "--resident", "25%")
 
 
 def create(folder: Path, preset: str, **changes: int) -> tuple[Path, int]:
@@ -35,16 +36,18 @@ def characters(options: argparse.Namespace) -> None:
 
 
 def granite(options: argparse.Namespace) -> None:
-    """every weight of Granite with Adafactor, 2 x 512 tokens a step, beside stock transformers in fp32"""
+    """every weight of Granite with Adafactor, and LoRA, on 2 x 512 tokens a step, beside stock transformers"""
     with scratch() as folder:
         text, run = options.text.read_bytes(), folder / "run"
         (folder / "train.txt").write_bytes(text[: len(text) * 9 // 10])
         (folder / "held-out.txt").write_bytes(text[len(text) * 9 // 10 :][:6000])
         data = ("--data", folder / "train.txt", "--val-data", folder / "held-out.txt")
-        ours = pagemoe("train", granite_folder(), *data, "--out", run, *FULL, "--steps", 3, "--resident", "25%")
+        ours = pagemoe("train", granite_folder(), *data, "--out", run, *FULL, *STEPS)
+        lora = pagemoe("train", granite_folder(), *data[:2], "--val-split", 0, "--out", folder / "lora", *LORA, *STEPS)
         reply = pagemoe("generate", run, "--resident", "25%", "--prompt", QUESTION, "--max-new-tokens", 16)
         stock = run_json(sys.executable, Path(__file__).with_name("stock_training.py"), options.text, 2)
-    rows = ([name, r["tok_s"], r["peak_rss_mib"]] for name, r in (("pagemoe", ours), ("transformers", stock)))
+    runs = {"pagemoe, every weight": ours, "pagemoe, LoRA": lora, "transformers": stock}
+    rows = ([name, found["tok_s"], found["peak_rss_mib"]] for name, found in runs.items())
     print_table(["Engine", "tok/s", "Peak RSS, MiB"], rows)
     print(f"held-out loss {ours['initial_val_loss']:.3f} to {ours['val_loss']:.3f}; the run says {reply['text']!r}")
 
