@@ -73,7 +73,7 @@ def speed(engine: str, path: str, memory: str, prompt: str, count: str) -> dict[
     """Both engines are fed the same random tokens, so that neither can settle on a few experts."""
     ids = np.random.default_rng(0).integers(300, 40_000, int(prompt) + 3 + int(count)).tolist()
     feed = {"llama": _llama, "pagemoe": _pagemoe}[engine](path, len(ids) + 256, memory == "paged")
-    feed(ids[: min(128, int(prompt))], True)
+    feed(ids[:16], True)
     prefill = _timed(feed, ids[: int(prompt)], True)
     steps = [_timed(feed, [token], False) for token in ids[int(prompt) :]]
     return {"prefill_tok_s": int(prompt) / prefill, "decode_tok_s": 1 / statistics.median(steps[3:])}

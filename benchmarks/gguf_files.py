@@ -10,7 +10,8 @@ from common import Result, free_ram_of, print_table, run_cases, run_json, scratc
 
 HERE = Path(__file__).parent
 ENGINES = ("pagemoe", "llama")
-LARGEST, FREE_RAM = ("qwen3.5-35b", 40), 8 << 30
+DEPTHS = {"qwen3-30b": 48, "gpt-oss-20b": 24, "qwen3.5-35b": 40}
+LARGEST, FREE_RAM = "qwen3.5-35b", 8 << 30
 
 
 def measure(*words: object) -> Result:
@@ -33,25 +34,24 @@ def losses(options: argparse.Namespace) -> None:
 
 
 def in_ram(options: argparse.Namespace) -> None:
-    """tok/s on the first layers of each shape, after a prompt of 512 tokens"""
-    rows = []
-    for name in shapes.ARCHITECTURES:
-        shapes.make(name, options.models / name, shapes.LAYERS[name])
-        path = options.models / name / "model.gguf"
-        runs = [[measure("speed", e, path, "resident", 512, 32) for e in ENGINES] for _ in range(options.repeats)]
-        row: list[object] = [name]
-        for key in ("decode_tok_s", "prefill_tok_s"):
-            own, peer = (statistics.median(run[key] for run in column) for column in zip(*runs, strict=True))
-            row += own, peer, own / peer
-        rows.append(row)
-    print_table(["Shape", "Decode", "llama.cpp", "Ratio", "Prefill", "llama.cpp", "Ratio"], rows)
+    """decoding in tok/s on half the layers of each shape, after a prompt of 128 tokens"""
+
+    def row(name: str) -> list[object]:
+        with scratch() as work:
+            path, layers = work / "model.gguf", DEPTHS[name] // 2
+            shapes.write_gguf(shapes.ARCHITECTURES[name], shapes.config_of(name, layers), path)
+            runs = [[measure("speed", e, path, "resident", 128, 32) for e in ENGINES] for _ in range(options.repeats)]
+        own, peer = (statistics.median(run["decode_tok_s"] for run in column) for column in zip(*runs, strict=True))
+        return [name, layers, own, peer, own / peer]
+
+    print_table(["Shape", "Layers", "pagemoe", "llama.cpp", "Ratio"], map(row, DEPTHS))
 
 
 def larger_than_ram(_: argparse.Namespace) -> None:
     """the whole of Qwen3.5-35B-A3B's shape with 8 GiB of RAM free: tok/s, and one QLoRA step of 128 tokens"""
     with scratch() as work:
         path, rows = work / "model.gguf", []
-        shapes.write_gguf(shapes.ARCHITECTURES[LARGEST[0]], shapes.config_of(*LARGEST), path)
+        shapes.write_gguf(shapes.ARCHITECTURES[LARGEST], shapes.config_of(LARGEST, DEPTHS[LARGEST]), path)
         for engine in ENGINES:
             with free_ram_of(FREE_RAM, uncached=[path]):
                 found = measure("speed", engine, path, "paged", 32, 32)
@@ -65,6 +65,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="Tiny Shakespeare")
     parser.add_argument("--granite", type=Path, help="Granite in BF16, from llama.cpp's convert_hf_to_gguf.py")
-    parser.add_argument("--models", type=Path, default=HERE.resolve().parent / "weights/shapes")
     parser.add_argument("--repeats", type=int, default=3)
     run_cases(parser, losses, in_ram, larger_than_ram)

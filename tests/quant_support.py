@@ -69,6 +69,7 @@ def decode(name, data, scales, block=(128, 128)):
 def as_fp8(source, folder, block=(128, 128), scale_dtype=torch.float32):
     """The layout of DeepSeek's and Qwen's releases: every projection that fills whole blocks, in the trunk too."""
     kept = []
+    torch.manual_seed(0)
 
     def quantise(tensors):
         for key, weight in list(tensors.items()):

@@ -115,13 +115,13 @@ def test_a_trainer_drops_a_step_whose_backward_pass_was_interrupted(tiny):
 def test_a_step_finishes_before_one_ctrl_c_and_is_reported_after_two(tiny, tmp_path, monkeypatch, presses):
     trainer, twin = (train(build(tiny, resident=3), 1) for _ in range(2))
     trainer.save(tmp_path / "run")
-    update, left = trainer.optimizer._update, [presses]
+    update, left = type(trainer.optimizer.rule).update, [presses]
 
     def interrupted(*arguments):
         press(left.pop() if left else 0)
         update(*arguments)
 
-    monkeypatch.setattr(trainer.optimizer, "_update", interrupted)
+    monkeypatch.setattr(type(trainer.optimizer.rule), "update", interrupted)
     with pytest.raises(KeyboardInterrupt):
         trainer.train_step(micro_batches(1))
     if presses == 2:

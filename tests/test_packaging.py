@@ -91,6 +91,9 @@ def test_the_installed_demo_runs_beside_a_users_own_modules(origin, command, req
     places = run(programs / "python", "-c", where + ", sep='\\n')", cwd=project).splitlines()
     assert [Path(place).resolve().is_relative_to(environment.resolve()) for place in places] == [True] * 3
 
+    if origin == "git_url":  # it has the wheel's files, and compiling the demo's kernels again would be slow
+        assert "demo" in run(programs / command[0], "--help", cwd=project)
+        return
     output = run(programs / command[0], *command[1:], "demo", "--steps", "3", "--json", cwd=project)
     summary = json.loads(output.splitlines()[-1])
     assert summary["step"] == 3

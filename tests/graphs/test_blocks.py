@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import stand_in
 import torch
 from block_support import MODELS, choosing_without_groups, doubled, randomise_adapters, whole
 from fake_gpu import FakeGpu
@@ -87,3 +88,14 @@ def test_a_gguf_decodes_from_its_blocks(tmp_path, gpu, monkeypatch):
     with module_passes(model, 1):
         found = run(model, tokens(4).to(model.device), [3, 1])[0]
     assert_within(found.cpu(), whole(plain, tokens(4)), 1e-4)
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize(("name", "resident", "path"), [("delta-net", 5, "graph"), ("latent", 1, "layer-graphs")])
+def test_no_tensor_of_a_step_is_left_on_the_host(tmp_path, name, resident, path):
+    with stand_in.with_graphs():
+        model = pagemoe.build_paged(saved(name, tmp_path), "cuda", resident=resident, max_context=256)
+        with module_passes(model, 1):
+            found = run(model, tokens(4).cuda(), [3, 1])[0]
+        assert path_of(model).name == path
+    assert_within(found.cpu(), whole(load_stock(tmp_path), tokens(4)), TOLERANCE)

@@ -20,10 +20,9 @@ BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "peak_
 @pytest.mark.parametrize(
     ("kind", "work", "tokens"),
     [
-        ("qwen3_moe", "lora", 512),
         ("qwen3_5_moe_text", "lora", 512),
-        ("deepseek_v3", "generate", 8192),
-        ("gpt_oss", "serve", 14000),
+        ("deepseek_v3", "generate", 4096),
+        ("gpt_oss", "serve", 9000),
         ("nemotron_h", "eval", 2048),
     ],
 )

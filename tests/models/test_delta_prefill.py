@@ -19,7 +19,7 @@ def source(tmp_path_factory):
 
 def test_a_prompt_in_pieces_gives_stocks_logits_and_stock_keeps_its_own_function(source):
     model, ids = pagemoe.build_paged(source, "cpu"), torch.cat([tokens(90), tokens(90, seed=1)])
-    run(model, ids, [90])  # which makes the check of first use
+    run(model, ids, [89, 1])  # which makes the checks of first use
     with mock.patch.object(delta_prefill, "delta_rule", wraps=delta_prefill.delta_rule) as kernel:
         expected = run(load_stock(source), ids, [90])[0]
         assert not kernel.called

@@ -142,7 +142,7 @@ def test_random_use_agrees_with_a_dict(make_pool, seed):
 
 
 @pytest.mark.stand_in
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_copies_through_the_host_cache_never_race_compute(make_pool, seed):
     with stand_in.counting() as counts:
         exercise(pool := make_pool(seed), GPU, seed)

@@ -9,6 +9,6 @@ Installing it cannot be undone, so tests that are marked `stand_in` run in a chi
 
 from stand_in.counts import counting
 from stand_in.memory import pinned
-from stand_in.runtime import triton_capable
+from stand_in.runtime import triton_capable, with_graphs
 
-__all__ = ["counting", "pinned", "triton_capable"]
+__all__ = ["counting", "pinned", "triton_capable", "with_graphs"]

@@ -33,6 +33,9 @@ def install():
         from triton.runtime.jit import JITFunction
 
         JITFunction.__getitem__ = lambda kernel, grid: functools.partial(_launch, kernel, grid)
+    from pagemoe.decode.graphs import runner
+
+    runner.obstacle = lambda _: "the stand-in has no CUDA graphs"
 
 
 def _cuda_module():
@@ -102,3 +105,19 @@ def triton_capable():
             yield
     finally:
         runs_triton.cache_clear()
+
+
+@contextmanager
+def with_graphs():
+    """A graph is then its work, done again at each replay. That shows nothing of capture, but mixed devices fail."""
+    from pagemoe.decode import paths
+    from pagemoe.decode.graphs import device, runner
+
+    tiles = device.Tiles(matrix=(128, 64), values=4096, splits=1, positions=64, pullers=1, words=1 << 13)
+    with (
+        mock.patch.object(runner, "obstacle", paths.obstacle),
+        mock.patch.object(torch.cuda, "graph_pool_handle"),
+        mock.patch.object(torch.Tensor, "__deepcopy__", lambda tensor, _: tensor.clone()),  # a storage cannot be
+        mock.patch.multiple(device.CudaDevice, capture=lambda _, work: work() or work, tiles=tiles),
+    ):
+        yield

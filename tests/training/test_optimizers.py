@@ -184,14 +184,14 @@ def test_stepping_in_backward_stops_on_a_non_finite_gradient_and_cannot_be_saved
 @pytest.mark.parametrize("in_backward", [False, True])
 def test_a_step_that_was_cut_short_cannot_be_saved(tiny, tmp_path, monkeypatch, in_backward):
     trainer = train(build(tiny), 1, 1, step_in_backward=in_backward)
-    update, left = trainer.optimizer._update, iter(range(3))
+    update, left = type(trainer.optimizer.rule).update, iter(range(3))
 
     def interrupted(*arguments):
         if next(left, None) is None:
             raise KeyboardInterrupt
         update(*arguments)
 
-    monkeypatch.setattr(trainer.optimizer, "_update", interrupted)
+    monkeypatch.setattr(type(trainer.optimizer.rule), "update", interrupted)
     with pytest.raises(KeyboardInterrupt):
         trainer.train_step(micro_batches(1, 1))
     with pytest.raises(PagemoeError, match="middle of a step"):

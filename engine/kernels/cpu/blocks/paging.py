@@ -53,8 +53,12 @@ def _claim(tables: Tables, layer: Array, chosen: Array, guesses: Array, tokens: 
         if slot != NONE:
             tables.worth[slot] = rates[page]
             tables.slots[slot, PINS] = load > 0
-        if load:
-            needed[count, _PAGE], needed[count, _SLOT], needed[count, _STAGE] = page, slot, BEGIN
+    for page in chosen:  # in the table's order, which decides between slots of equal worth
+        is_new = True
+        for earlier in range(count):
+            is_new &= needed[earlier, _PAGE] != page
+        if is_new:
+            needed[count, _PAGE], needed[count, _SLOT], needed[count, _STAGE] = page, slot_of[page], BEGIN
             count += 1
     for page in guesses:
         if slot_of[page] != NONE:
