@@ -87,10 +87,12 @@ def over_row(
     stop: Value,
     body: Callable[..., Sequence[Value] | None],
     carried: Sequence[Value] = (),
+    *,
+    vectors: int = 1,
 ) -> list[Value]:
-    """`carried = body(column, units, *carried)`: as many units as fill a vector with nibbles, then one at a time."""
+    """`carried = body(column, units, *carried)`: as many units as fill `vectors` with nibbles, then one at a time."""
     code, width = start.code, format.unit.columns
-    units = max(1, 2 * code.target.vector_bytes // width)
+    units = max(1, 2 * vectors * code.target.vector_bytes // width)
     whole = stop - (stop - start) % (units * width)
     carried = code.loop(start, whole, units * width, lambda at, *rest: body(at, units, *rest), carried)
     return carried if units == 1 else code.loop(whole, stop, width, lambda at, *rest: body(at, 1, *rest), carried)

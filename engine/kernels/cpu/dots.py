@@ -51,6 +51,11 @@ def _vectors(decoded: Decoded, target: Target) -> list[tuple[Value, Sequence[int
     ]
 
 
+def _step_vectors(format: Format, target: Target) -> int:
+    """With AVX2 a 4-bit product is bound by arithmetic, and a longer step shares the work on its scales."""
+    return 2 if target.vector_bytes == 32 and format.unit.columns == codes.GROUP and format.unit.nbytes <= 20 else 1
+
+
 def _places(rounded: Value, columns: Value, column: Value, span: int) -> tuple[Value, Value, Value]:
     """Of a rounded input's levels, scales and sums."""
     scales = rounded + columns * 2 + column // span * 4
@@ -75,7 +80,7 @@ def _round(format: Format, source: Value, columns: Value, rounded: Value) -> Non
         order = [c for _, own in _vectors(decoded, code.target) for c in (*own[::2], *own[1::2])]
         levels_at.store(concat(groups)[order])
 
-    over_row(format, code.constant(0, "i64"), columns, step)
+    over_row(format, code.constant(0, "i64"), columns, step, vectors=_step_vectors(format, code.target))
 
 
 def _integer_step(decoded: Decoded, total: Value, rounded: Value, columns: Value, column: Value) -> Value:
@@ -137,7 +142,7 @@ def _dot(
 
         zeros, start = [zero] * (STREAMS * len(inputs)), code.constant(0, "i64")
         if rounds:
-            totals = iter(over_row(format, start, columns, step, zeros))
+            totals = iter(over_row(format, start, columns, step, zeros, vectors=_step_vectors(format, code.target)))
         else:
             totals = iter(code.loop(0, columns, format.unit.columns, lambda at, *rest: step(at, 1, *rest), zeros))
         for row in rows:
