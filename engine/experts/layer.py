@@ -12,7 +12,7 @@ from torch import Tensor
 from pagemoe.experts import train_prefetch
 from pagemoe.experts.cache import ExpertCache
 from pagemoe.experts.driver import Executor, drive
-from pagemoe.experts.executors import per_expert, rectangle, staged
+from pagemoe.experts.executors import per_expert, pulled, rectangle, staged
 from pagemoe.experts.executors.tiled_check import uses_tiles
 from pagemoe.experts.executors.token import LoneToken, Token, TokenExecutor, TokenKernel
 from pagemoe.experts.maths import ExpertMaths
@@ -187,6 +187,8 @@ class ExpertLayer:
     def backward_executor(self, routing: Routing, hidden: Tensor, weights: Tensor, dy: Tensor) -> Executor[Gradients]:
         if self.is_reference:
             return rectangle.Backward(self.maths, routing, hidden, weights, dy)
+        if hidden.is_cpu and pulled.serves(stages := self._staged_kernel(hidden.dtype), routing):
+            return pulled.Backward(stages, self.maths, routing, hidden, weights, dy)
         if uses_tiles(self.maths, self._specs(), routing, hidden):
             from pagemoe.experts.executors import tiled
 

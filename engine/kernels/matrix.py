@@ -108,17 +108,18 @@ class Matrix:
         return self._job(self._rounds(dtype))
 
     def _rounds(self, dtype: torch.dtype) -> bool:
-        format = self._cpu_format
+        format = self.cpu_format
         return may_round(dtype) and _dots().has_integer_levels(format) and cpu_kernel_passes(format, many=False)
 
     def _job(self, rounds: bool) -> np.ndarray:
-        return np.array([*self._fields(), *_dots().kernels(self._cpu_format, rounds), 0, 0], np.int64)
+        return np.array([*self.fields(), *_dots().kernels(self.cpu_format, rounds), 0, 0], np.int64)
 
     @property
-    def _cpu_format(self) -> Format:
+    def cpu_format(self) -> Format:
         return self.format or _DENSE[KINDS[self.data.dtype]]
 
-    def _fields(self) -> list[int]:
+    def fields(self) -> list[int]:
+        """A job's, up to `ROUND`."""
         (rows, columns), data, scales, extra = self.shape, self.data, self.scales, self.extra
         fields = [data.data_ptr(), data.nbytes // rows]
         fields += (0, 0) if scales is None else (scales.data_ptr(), scales.nbytes // len(scales))
@@ -158,21 +159,22 @@ class Matrix:
             return False
         if dtype == torch.bfloat16 and tokens >= _AMX_TOKENS and cpu_has_amx():
             return False
-        format = self._cpu_format
+        format = self.cpu_format
         return bool(cpu_kernels()) and _panels().suits(format, len(self.data)) and cpu_kernel_passes(format, many=True)
 
     def stages(self, kind: int) -> tuple[tuple[int, ...], np.ndarray]:
         """The functions that multiply many rows of a floating `kind`, and their task without its last four fields."""
-        task = np.array([*self._fields(), *[0] * (_panels().FIELDS - codes.ROUND)], np.int64)
-        return _panels().kernels(self._cpu_format, kind), task
+        task = np.array([*self.fields(), *[0] * (_panels().FIELDS - codes.ROUND)], np.int64)
+        return _panels().kernels(self.cpu_format, kind), task
 
     def apply_to_many(self, x: Tensor) -> Tensor | None:
         """As `apply_to_few`, for any number of rows, in half precision on a CPU."""
         if not (x.is_cpu and self.data.is_cpu and len(x) and _is_plain(x) and self.takes_many(x.dtype, len(x))):
             return None
-        return self._by_panels(x)
+        return self.by_panels(x)
 
-    def _by_panels(self, x: Tensor) -> Tensor:
+    def by_panels(self, x: Tensor) -> Tensor:
+        """`apply_to_many`, for a caller that has asked `takes_many`."""
         cpu, panels, (rows, columns), x = cpu_kernels(), _panels(), self.shape, x.contiguous()
         y, threads = x.new_empty((len(x), rows)), cpu.use_threads(torch.get_num_threads())
         (stages, task), step = self.stages(KINDS[x.dtype]), panels.tokens_at_once(len(x))
@@ -227,9 +229,10 @@ class Matrix:
         return [slice(start, start + step) for start in range(0, len(self.data), step)]
 
 
-def _sample(format: Format, tokens: int) -> tuple[Matrix, Tensor]:
+def sample_product(format: Format, tokens: int, rows: int = 40) -> tuple[Matrix, Tensor]:
+    """A matrix and its input, to check a kernel with."""
     generator, columns = torch.Generator().manual_seed(0), -(-352 // format.unit.columns) * format.unit.columns
-    matrix = Matrix.of(format, format.sample(40, columns, generator))
+    matrix = Matrix.of(format, format.sample(rows, columns, generator))
     return matrix, torch.randn(tokens, columns, generator=generator, dtype=torch.float32)
 
 
@@ -238,9 +241,9 @@ def cpu_kernel_passes(format: Format, *, many: bool) -> bool:
     """Of the kernel for many rows, or of the one that rounds a few. What LLVM makes of them differs with the CPU."""
 
     def compare() -> None:
-        matrix, x = _sample(format, 11)
+        matrix, x = sample_product(format, 11)
         x = x.bfloat16()
-        found = matrix._by_panels(x) if many else matrix._by_dots(x, rounds=True)
+        found = matrix.by_panels(x) if many else matrix._by_dots(x, rounds=True)
         selfcheck.assert_near(found, x.double() @ format.dequantise(*matrix.tensors).double().T, 2**-7)
 
     return selfcheck.passes(f"the CPU's {format.name} kernel", compare)
@@ -256,7 +259,7 @@ def _on_cuda(matrix: Matrix, x: Tensor) -> Tensor:
 @functools.cache
 def cuda_kernel_passes(format: Format, device: torch.device) -> bool:
     def compare() -> None:
-        matrix, x = _sample(format, 2)
+        matrix, x = sample_product(format, 2)
         on_device = Matrix.of(format, [tensor.to(device) for tensor in matrix.tensors])
         expected = x.double() @ format.dequantise(*matrix.tensors).double().T
         selfcheck.assert_near(_on_cuda(on_device, x.to(device)).cpu(), expected, 1e-5)

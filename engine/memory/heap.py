@@ -32,8 +32,9 @@ class Heap:
     def __init__(self) -> None:
         self._trimmed_to = 0
 
-    def trim_above(self, limit: int) -> None:
-        if resident_bytes() > max(limit, self._trimmed_to + _LEAST_GROWTH):
+    def trim_above(self, limit: int, reused: int = 0) -> None:
+        """Growth of `reused` bytes is left alone, as what the next layer would fault in again."""
+        if resident_bytes() > max(limit, self._trimmed_to + max(_LEAST_GROWTH, reused)):
             self.trim()
 
     def trim(self) -> None:

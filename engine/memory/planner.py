@@ -50,7 +50,8 @@ class Replanner:
     def keep_to_plan(self) -> None:
         """Call between layers on a CPU, where most of the room for activations should be free."""
         planned = self.plan.total("device") + self.plan.total("host")
-        self._watch.look(self.plan, planned - self.trunk.working_bytes(self.workload) * 3 // 4)
+        reused = min(self.plan.host_limit - planned, 2 * self.trunk.layer_bytes(self.workload.tokens))
+        self._watch.look(self.plan, planned - self.trunk.working_bytes(self.workload) * 3 // 4, reused)
 
     def keep_to_budget(self) -> None:
         """Call before a pass. If the process has outgrown its budget, pools give back that much until the next plan."""

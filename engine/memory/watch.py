@@ -17,9 +17,9 @@ class Watch:
         self._heap = Heap()
         self._excess, self._looked, self._warned = 0, 0.0, False
 
-    def look(self, plan: Plan, trim_above: int) -> None:
+    def look(self, plan: Plan, trim_above: int, reused: int = 0) -> None:
         """Give back free heap, and note what is still over the budget. This changes no pool."""
-        self._heap.trim_above(min(trim_above, plan.host_limit) + self.foreign)
+        self._heap.trim_above(min(trim_above, plan.host_limit) + self.foreign, reused)
         if resident_bytes() - self.foreign <= plan.host_limit:
             return
         if not self._warned:

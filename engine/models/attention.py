@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pagemoe.checkpoint import internals
+from pagemoe.kernels.attention import attend_on_cpu
 from pagemoe.memory.needs import KEPT_MASK_KEYS, NARROW_BLOCK, QUERY_BLOCK
 from pagemoe.models.recompute import checkpointed
 from pagemoe.pager import interrupts
@@ -149,6 +150,8 @@ def _fused(
     """With no mask, it is causal."""
     queries, width, outputs = query.shape[2], query.shape[3], value.shape[3]
     scale = width**-0.5 if scale is None else scale
+    if not dropout and (output := attend_on_cpu(query, key, value, seen, sinks, scale)) is not None:
+        return output
     if sinks is not None:
         query, key, value, seen = _with_sink(query, key, value, seen, sinks.float() / scale)
     if query.shape[3] != value.shape[3]:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pagemoe.experts.maths import LORA_A, LORA_B, ExpertMaths
-from pagemoe.kernels.adapters import add_update
+from pagemoe.kernels.adapters import add_update, with_update
 from pagemoe.models.quantised_trunk import QuantisedLinear, quantised_class
 from pagemoe.options import LoraConfig
 from pagemoe.pager.disk_tier import LayerPages
@@ -45,6 +45,8 @@ class LoraLinear(nn.Linear):
         y = super().forward(input)
         if not torch.is_grad_enabled() and add_update(y, input, self.lora_A, self.lora_B, self.lora_scale):
             return y
+        if (updated := with_update(y, input, self.lora_A, self.lora_B, self.lora_scale)) is not None:
+            return updated
         update = F.linear(F.linear(input.to(self.lora_A.dtype), self.lora_A), self.lora_B)
         return (y + self.lora_scale * update).to(y.dtype)
 

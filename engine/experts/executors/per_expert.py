@@ -46,7 +46,7 @@ class Forward(_Pass):
         for expert, page, _, _ in wave:
             x, (assignments, tokens) = self._x, self._blocks[expert]
             y = self._maths.forward(page, x if len(x) == len(tokens) == 1 else x.index_select(0, tokens))
-            _put_rows(self._rows, assignments, y)
+            put_rows(self._rows, assignments, y)
 
     def finish(self) -> Tensor:
         return self._routing.combine(self._rows, self._weights)
@@ -66,18 +66,18 @@ class Backward(_Pass):
             # Padding has a scale of zero, so it adds nothing to any gradient.
             scales = F.pad(self._weights.index_select(0, assignments), (0, len(tokens) - load))
             found = self._maths.backward(page, x, dy, scales, gradient)
-            _put_rows(self._d_rows, assignments, found.inputs)
+            put_rows(self._d_rows, assignments, found.inputs)
             self._d_weights.index_copy_(0, assignments, found.scales[:load])
 
     def finish(self) -> tuple[Tensor, Tensor]:
         return self._routing.combine(self._d_rows), self._d_weights
 
 
-def _put_rows(target: Tensor, places: Tensor, rows: Tensor) -> None:
+def put_rows(target: Tensor, places: Tensor, rows: Tensor) -> None:
     """Rows past the places are padding."""
     rows = rows[: len(places)]
-    if target.is_cpu and target.dtype == torch.float32:  # numpy copies whole rows, and torch single values
-        target.numpy()[places.numpy()] = rows.detach().numpy()
+    if target.is_cpu:  # numpy copies whole rows, and torch single values
+        target.view(torch.uint8).numpy()[places.numpy()] = rows.detach().contiguous().view(torch.uint8).numpy()
     else:
         target.index_copy_(0, places, rows)
 

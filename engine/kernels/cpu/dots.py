@@ -16,7 +16,7 @@ from pagemoe.quant.formats import Format
 
 STREAMS = 4  # rows read at once; one stream alone leaves the memory bus half idle
 ROUNDED_BYTES = 3  # for each column of a rounded input: two for its level, then room for scales and for sums
-_PREFETCH_BYTES = 512
+_PREFETCH_BYTES = 1024
 _TINY = 27 << 23  # the bits of 2 ** -100, whose inverse stays finite when it is scaled
 
 

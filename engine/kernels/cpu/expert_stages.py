@@ -93,7 +93,7 @@ class ExpertStages:
                 low_rank.Y: y,
                 low_rank.A: (ADAPTERS, adapter.down.data_ptr()),
                 low_rank.B: (ADAPTERS, adapter.up.data_ptr()),
-                low_rank.SCALE: (0, low_rank.bits_of(adapter.scale)),
+                low_rank.SCALE: (0, native.bits_of(adapter.scale)),
                 low_rank.TOKENS: count,
                 low_rank.RANK: (0, len(adapter.down)),
                 low_rank.INPUTS: (0, projection.inputs),

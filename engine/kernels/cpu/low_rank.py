@@ -1,6 +1,5 @@
 """`y += scale * x @ A.T @ B.T` in fp32, for any number of tokens. A result depends on its own token alone."""
 
-import struct
 from functools import cache, partial
 
 from pagemoe.kernels.cpu import native
@@ -14,10 +13,6 @@ X, Y, A, B, SCALE, TOKENS, RANK, INPUTS, OUTPUTS, SCRATCH = range(10)
 def scratch_bytes(tokens: int, rank: int, threads: int) -> int:
     """`x @ A.T`, and then each thread's piece of `B.T`."""
     return 4 * rank * (tokens + GROUP * threads)
-
-
-def bits_of(scale: float) -> int:
-    return struct.unpack("i", struct.pack("f", scale))[0]
 
 
 def _lower(dtype: str, task: Value, thread: Value, threads: Value) -> None:

@@ -4,6 +4,7 @@ Numba's own code thus knows no format, and a format that is never opened is neve
 """
 
 import hashlib
+import struct
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -39,6 +40,11 @@ def scrap(target: Target) -> Value:
 def share(count: Value, thread: Value, threads: Value) -> tuple[Value, Value]:
     """Where one thread's part of `count` things starts and stops."""
     return count * thread // threads, count * (thread + 1) // threads
+
+
+def bits_of(number: float) -> int:
+    """An `f32`, as a field of a task."""
+    return struct.unpack("i", struct.pack("f", number))[0]
 
 
 def _source_for(functions: Functions, target: Target) -> str:

@@ -229,6 +229,11 @@ class Value:
             name = "trunc" if bits < self.bits else "sext" if signed else "zext"
         return self._like(getattr(self.code.builder, name)(self.ir, _type(dtype, self.lanes)), dtype)
 
+    def bf16_bits(self) -> "Value":
+        """These `f32` rounded to nearest, as `u16`."""
+        bits = self.view("u32")
+        return ((bits + 0x7FFF + (bits >> 16 & 1)).where(self.equals(self), 0x7FC00000) >> 16).to("u16")
+
     def view(self, dtype: str) -> "Value":
         """The same bits, the lowest first."""
         lanes = (self.lanes or 1) * self.bits // int(dtype[1:])
@@ -306,11 +311,7 @@ class Value:
 
     def store_floats(self, value: "Value", dtype: str) -> None:
         """To nearest, with ties to even."""
-        if dtype != "bf16":
-            return self.store(value.to(dtype))
-        bits = value.view("u32")
-        rounded = (bits + 0x7FFF + (bits >> 16 & 1)).where(value.equals(value), 0x7FC00000)
-        self.store((rounded >> 16).to("u16"))
+        self.store(value.bf16_bits() if dtype == "bf16" else value.to(dtype))
 
 
 def _from_half(halves: Value) -> Value:

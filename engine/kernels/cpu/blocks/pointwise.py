@@ -22,6 +22,7 @@ from pagemoe.kernels.projection import Activation, Curve, Gating
 
 # Abramowitz and Stegun, 7.1.26: erfc(x) is within 1.5e-7 of exp(-x * x) times this series in 1 / (1 + p * x).
 _ERFC_P, _ERFC_SERIES = 0.3275911, (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+GELU_CUBE, GELU_FACTOR = 0.044715, 2 * math.sqrt(2 / math.pi)
 
 
 def _map(target: Array, function: Callable[..., Value], *sources: Array) -> None:
@@ -105,14 +106,19 @@ def _curve(activation: Activation, x: Value) -> Value:
         case Curve.SWISH:
             return x / (exp(x * -activation.slope) + 1)
         case Curve.GELU_TANH:  # (1 + tanh(u)) / 2 is sigmoid(2 * u)
-            return x * sigmoid((x * x).fma(0.044715, 1) * x * (2 * math.sqrt(2 / math.pi)))
+            return x * sigmoid((x * x).fma(GELU_CUBE, 1) * x * GELU_FACTOR)
         case Curve.GELU:
-            size = magnitude(x) * math.sqrt(0.5)
-            tail = polynomial(like(x, 1) / size.fma(_ERFC_P, 1), _ERFC_SERIES) * exp(-(size * size)) * 0.5
-            return x * tail.where(x < 0, like(x, 1) - tail)
+            return x * normal_below(x)
         case Curve.RELU:
             return clamp(x, 0)
     return clamp(x, 0) * clamp(x, 0)
+
+
+def normal_below(x: Value) -> Value:
+    """The normal distribution's share."""
+    size = magnitude(x) * math.sqrt(0.5)
+    tail = polynomial(like(x, 1) / size.fma(_ERFC_P, 1), _ERFC_SERIES) * exp(-(size * size)) * 0.5
+    return tail.where(x < 0, like(x, 1) - tail)
 
 
 def rotate(
