@@ -3,7 +3,9 @@
 import argparse
 import json
 import sys
+import timeit
 from pathlib import Path
+from statistics import median
 
 from common import QUESTION, granite_folder, pagemoe, print_table, run_cases, run_json, scratch
 
@@ -11,6 +13,7 @@ from pagemoe.checkpoint.presets import PRESET_CONFIGS
 
 FULL, LORA = ("--trainable", "all", "--optimizer", "adafactor"), ("--trainable", "lora")
 STEPS = ("--batch-size", 2, "--seq-len", 512, "--steps", 3, "--resident", "25%")
+FLOP_PER_TOKEN = 3.4e9  # of Granite: forward, again for the recompute, and twice for backward
 
 
 def create(folder: Path, preset: str, **changes: int) -> tuple[Path, int]:
@@ -35,6 +38,14 @@ def characters(options: argparse.Namespace) -> None:
     print(f"held-out loss {found['val_loss']:.3f}; {found['tok_s']:.0f} tok/s; {found['wall_s']:.0f} s")
 
 
+def matmul_rate() -> float:
+    """FLOP/s of torch's square bf16 products, over about two seconds on a CPU with bf16 instructions."""
+    import torch
+
+    square = torch.randn(2048, 2048).bfloat16()
+    return 2 * 2048**3 / median(timeit.repeat(lambda: square @ square, number=1, repeat=60))
+
+
 def granite(options: argparse.Namespace) -> None:
     """every weight of Granite with Adafactor, and LoRA, on 2 x 512 tokens a step, beside stock transformers"""
     with scratch() as folder:
@@ -42,13 +53,16 @@ def granite(options: argparse.Namespace) -> None:
         (folder / "train.txt").write_bytes(text[: len(text) * 9 // 10])
         (folder / "held-out.txt").write_bytes(text[len(text) * 9 // 10 :][:6000])
         data = ("--data", folder / "train.txt", "--val-data", folder / "held-out.txt")
+        before = matmul_rate()
         ours = pagemoe("train", granite_folder(), *data, "--out", run, *FULL, *STEPS)
+        rate = (before + matmul_rate()) / 2
         lora = pagemoe("train", granite_folder(), *data[:2], "--val-split", 0, "--out", folder / "lora", *LORA, *STEPS)
         reply = pagemoe("generate", run, "--resident", "25%", "--prompt", QUESTION, "--max-new-tokens", 16)
         stock = run_json(sys.executable, Path(__file__).with_name("stock_training.py"), options.text, 2)
     runs = {"pagemoe, every weight": ours, "pagemoe, LoRA": lora, "transformers": stock}
     rows = ([name, found["tok_s"], found["peak_rss_mib"]] for name, found in runs.items())
     print_table(["Engine", "tok/s", "Peak RSS, MiB"], rows)
+    print(f"every weight: {ours['tok_s'] * FLOP_PER_TOKEN / rate:.2f} of bf16 products' {rate / 1e9:.0f} GFLOP/s")
     print(f"held-out loss {ours['initial_val_loss']:.3f} to {ours['val_loss']:.3f}; the run says {reply['text']!r}")
 
 

@@ -189,6 +189,10 @@ class Trunk:
         """One layer's input."""
         return tokens * self.hidden * self.itemsize
 
+    def kept_bytes(self, tokens: int) -> int:
+        """An upper estimate of what a layer that is not recomputed holds for backward."""
+        return self.layer_bytes(tokens) + tokens * (self.mixing.recorded + min(tokens, KEPT_MASK_KEYS) * 4)
+
     def waiting_bytes(self, workload: Workload, experts: int) -> int:
         """What a micro-batch holds between layers, while the others go through one. A layer has `experts`."""
         assert workload.training is not None

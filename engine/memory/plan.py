@@ -65,6 +65,7 @@ class Plan:
     spill_trunk_state: bool = False
     spill_trunk_gradients: bool = False
     together: int = 1  # micro-batches that go through each layer before any goes through the next
+    kept_layers: int = 0  # of all micro-batches together, that keep their activations and are not recomputed
     offloaded: Pages | None = None  # host frames for checkpointed activations
     host_limit: int = 0  # for the whole process
     device_limit: int = 0
@@ -81,7 +82,7 @@ class Plan:
 
     def without(self, nbytes: int) -> "Plan":
         """The same work in that much less RAM, as far as the pools have it. Weights give theirs last."""
-        plan = replace(self, slots=dict(self.slots), frames=dict(self.frames))
+        plan = replace(self, slots=dict(self.slots), frames=dict(self.frames), kept_layers=0)
         for kind, pool in reversed(list(self.pools.items())):
             count = max(0, min(plan._in_ram[kind] - self.least[kind], -(-nbytes // pool.nbytes)))
             plan._in_ram[kind] -= count
@@ -183,6 +184,7 @@ class MemoryPlanner:
             workspaces += 2 * gradients.per_layer * gradients.nbytes // UPDATE_BAND_ROWS
         plan.rows.append(Row("runtime and buffers", workspaces, self.machine.runtime + _OVERHEAD_BYTES))
         self._grow(plan.slots, self._room(plan), self._slot_ceilings(plan), self._buffers(plan))
+        self._keep_activations(plan)
         if not self._on_cpu:
             plan.frames = dict.fromkeys(self.pools, 1)
             room = self._host_limit - plan.total("host") - self._bytes(plan.frames)
@@ -232,6 +234,15 @@ class MemoryPlanner:
         if workload.offload and (size := round_up(self.trunk.checkpoint_bytes(workload.tokens), BLOCK)):
             plan.offloaded = Pages(plan.together * self.trunk.layers, size)
             plan.rows.append(Row("offloaded activations", host=plan.offloaded.count * size))
+
+    def _keep_activations(self, plan: Plan) -> None:
+        """With what the pools leave of a budget that was given. Free memory is not taken unasked for this."""
+        given = self.budget.device_memory or (self._on_cpu and self.budget.host_memory)
+        if given and self.workload.training and not plan.offloaded and not self.trunk.score_heads:
+            size = self.trunk.kept_bytes(self.workload.tokens)
+            if size and (count := min(plan.together * self.trunk.layers, self._room(plan) // size)) > 0:
+                plan.kept_layers = count
+                plan.rows.append(Row("kept activations", count * size))
 
     def _buffers(self, plan: Plan) -> list[dict[str, int]]:
         """Slots for whole layers: one that micro-batches share, and on a GPU a second that is in transit."""

@@ -1,5 +1,6 @@
 """Keeps a pager's plan in step with what it is asked to do."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -14,6 +15,10 @@ from pagemoe.pager.errors import PagemoeError
 _SHARE_BESIDE_UNKNOWN_TRUNK = 0.5
 
 
+class KeptLayer:
+    """Counts as one layer's activations for as long as anything refers to it."""
+
+
 class Replanner:
     def __init__(self, pools: Callable[[Workload], dict[str, Pages]], budget: Budget, device: torch.device) -> None:
         self.budget, self.device = budget, device
@@ -26,6 +31,7 @@ class Replanner:
         self._machine: Machine | None = None
         self._plan: Plan | None = None
         self._watch = Watch()
+        self._kept: weakref.WeakSet[KeptLayer] = weakref.WeakSet()
 
     @property
     def plan(self) -> Plan:
@@ -50,8 +56,16 @@ class Replanner:
     def keep_to_plan(self) -> None:
         """Call between layers on a CPU, where most of the room for activations should be free."""
         planned = self.plan.total("device") + self.plan.total("host")
-        reused = min(self.plan.host_limit - planned, 2 * self.trunk.layer_bytes(self.workload.tokens))
-        self._watch.look(self.plan, planned - self.trunk.working_bytes(self.workload) * 3 // 4, reused)
+        working = self.trunk.working_bytes(self.workload)
+        reused = min(self.plan.host_limit - planned, working, 4 * self.trunk.layer_bytes(self.workload.tokens))
+        self._watch.look(self.plan, planned - working * 3 // 4, reused)
+
+    def keep_layer(self) -> KeptLayer | None:
+        """Room for a layer's activations, if the plan has any left."""
+        if len(self._kept) >= self.plan.kept_layers:
+            return None
+        self._kept.add(room := KeptLayer())
+        return room
 
     def keep_to_budget(self) -> None:
         """Call before a pass. If the process has outgrown its budget, pools give back that much until the next plan."""

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from pagemoe.experts.pager import ExpertPager
+from pagemoe.experts.parallel import ALONE
 from pagemoe.kernels.precision import needs_widening
 from pagemoe.models.widening import Widening
 from pagemoe.torch_internals import transforms_active
@@ -33,28 +36,40 @@ def checkpointed(like: Tensor, function: Callable[..., Any], *args: Any, **kwarg
     # torch.func refuses the saved-tensor hooks that checkpointing is made of.
     if not torch.is_grad_enabled() or transforms_active():
         return function(*args, **kwargs)
+    return checkpoint(_repeatable(like, function, kwargs), *args, use_reentrant=False)
+
+
+def _repeatable(like: Tensor, function: Callable[..., Any], kwargs: dict[str, Any]) -> Callable[..., Any]:
     choices: list[Tensor] = []
 
     def run(*args: Any) -> Any:
         with precision_for(like), _Choices(choices):
             return function(*args, **kwargs)
 
-    return checkpoint(run, *args, use_reentrant=False)
+    return run
 
 
 def checkpointed_layer(
     pager: ExpertPager, like: Tensor, function: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    """`checkpointed` for a decoder layer. Micro-batches are interleaved here, and its input may wait on the host."""
+    """`checkpointed` for a decoder layer, unless the plan has room for its activations.
+
+    Micro-batches are interleaved here, and the layer's input may wait on the host.
+    """
     if not torch.is_grad_enabled() or transforms_active():
         return function(*args, **kwargs)
     if (interleaver := pager.step.interleaver) is not None:
         interleaver.pause()
     with pager.cache.in_use():
         offload = pager.cache.offload
-    saving = offload.of(args[0]) if offload is not None and args and isinstance(args[0], Tensor) else nullcontext()
-    with saving:
-        output = checkpointed(like, function, *args, **kwargs)
+        # Recomputing may call other ranks, which would all have to keep the same layers.
+        room = pager.cache.planner.keep_layer() if pager.parallel is ALONE else None
+    if room is not None:
+        with saved_tensors_hooks(lambda tensor: (tensor.detach(), room), itemgetter(0)):
+            output = _repeatable(like, function, kwargs)(*args)
+    else:
+        with offload.of(args[0]) if offload is not None and args and isinstance(args[0], Tensor) else nullcontext():
+            output = checkpointed(like, function, *args, **kwargs)
     first = output[0] if isinstance(output, tuple | list) else output
     if interleaver is not None and first.requires_grad:
         # This runs when the layer above has finished its backward and freed what it recomputed.

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pagemoe.kernels.adapters import add_update
+from pagemoe.kernels.adapters import add_update, with_update
 from support import assert_same_bits
 
 INPUTS, OUTPUTS, SCALE = 288, 352, -1.75
@@ -23,6 +23,19 @@ def test_the_update_is_added_in_fp32_and_rounded_once(tokens, rank, dtype):
     expected = y.double() + SCALE * x.double() @ down.double().T @ up.double().T
     assert add_update(y, x, down, up, SCALE)
     torch.testing.assert_close(y.double(), expected, rtol=torch.finfo(dtype).eps / 2, atol=3e-5)
+
+
+@pytest.mark.parametrize(("tokens", "rank"), [(1, 1), (7, 5), (38, 40)])
+def test_gradients_are_summed_in_fp32_and_rounded_once(tokens, rank):
+    own = [t.requires_grad_() for t in drawn(tokens, rank, torch.bfloat16)]
+    y, x, down, up = exact = [t.detach().double().requires_grad_() for t in own]
+    dy = own[0].detach().flip(1)
+    found = torch.autograd.grad(with_update(*own, SCALE), own, dy)
+    expected = torch.autograd.grad(y + SCALE * x @ down.T @ up.T, exact, dy.double())
+    for one, other in zip(found, expected, strict=True):
+        torch.testing.assert_close(
+            one.double(), other, rtol=torch.finfo(one.dtype).eps / 2, atol=2e-6 * other.abs().max()
+        )
 
 
 def test_other_tokens_change_no_bit():

@@ -1,16 +1,17 @@
 """The CPU kernels of machines other than this one: run where this CPU can, and otherwise compiled."""
 
 import platform
-from functools import partial
+from functools import cache, partial
 
 import llvmlite.binding as llvm
 import pytest
 import torch
-from kernel_cases import CASES, assert_product, case, exact_weights
+from kernel_cases import CASES, assert_attends, assert_product, assert_pulls, attention_inputs, case, exact_weights
 
-from pagemoe.kernels.cpu import delta_rule, dots, low_rank, native, panels
+from pagemoe.kernels.cpu import delta_rule, dots, flash, gate_gradient, low_rank, native, panels, pulls
 from pagemoe.kernels.cpu.simd import Target, host
 from pagemoe.kernels.matrix import KINDS, Matrix, cpu_kernels
+from pagemoe.kernels.projection import Activation, Gating
 from pagemoe.quant import codes
 from pagemoe.quant.formats import Dense
 
@@ -27,7 +28,7 @@ def other_x86(request, monkeypatch):
     monkeypatch.setattr(native, "host", lambda: target)
     monkeypatch.setattr("pagemoe.kernels.matrix.cpu_has_amx", lambda: False)
     monkeypatch.setattr("pagemoe.kernels.matrix.cpu_kernel_passes", lambda *_, **__: True)  # a failure must show
-    for module in (dots, panels):
+    for module in (dots, panels, pulls):
         monkeypatch.setattr(module, "kernels", module.kernels.__wrapped__)
 
 
@@ -38,6 +39,13 @@ def test_products_are_right_on_lesser_cpus(other_x86, name):
     rounds = name not in ("fp8", "bfloat16")
     assert_product(matrix.apply_to_few(x[:3]), x[:3], exact_weights(matrix), rounding, span=32 * rounds)
     assert_product(matrix.apply_to_many(x), x, exact_weights(matrix), rounding, span=256 * rounds)
+    assert_pulls(name, 11)
+
+
+def test_attention_is_right_on_lesser_cpus(other_x86, monkeypatch):
+    monkeypatch.setattr("pagemoe.kernels.attention.cpu_has_amx", lambda: False)
+    monkeypatch.setattr(flash, "kernels", cache(flash.kernels.__wrapped__))
+    assert_attends(*attention_inputs(70, 70), None, torch.linspace(-3, 3, 12))
 
 
 def test_fp16_converts_exactly_on_lesser_cpus(other_x86):
@@ -73,5 +81,8 @@ def test_arm_gets_vector_code_for_floats():
         panels.functions(Dense(kind=codes.BF16), codes.F32),
         low_rank.functions(codes.BF16),
         delta_rule.FUNCTIONS,
+        flash.functions(codes.BF16, backward=True),
+        pulls.functions(pulls.Form(CASES["int4"], "bf16", "bf16", transposed=False)),
+        gate_gradient.functions(Activation(gating=Gating.HALVES), 64, "bf16"),
     ):
         assert "fmla\tv" in assembly_for_arm(functions)

@@ -60,7 +60,7 @@ class _Product:
         halves = format == Dense(kind=codes.BF16) and target.has("avx512bf16")
         # What is multiplied, and the bytes of a weight while it is staged.
         self.operand, self.staged_size = ("i16", 1) if self.integers else ("bf16", 2) if halves else ("f32", 4)
-        self.step = CHUNK if self.integers else max(CHUNK // 2, format.unit.columns)  # floats take more of the cache
+        self.step = max(CHUNK // 2, format.unit.columns) if self.operand == "f32" else CHUNK  # to fit the cache
         self.operand_size = 4 if self.operand == "f32" else 2
         self.record_bytes, self.staged_bytes = (self.step * n + _NOTES for n in (self.operand_size, self.staged_size))
         self.lanes = target.vector_bytes // 4
@@ -147,7 +147,8 @@ class _Product:
         ahead, limit = due(following.data, codes.ROW_BYTES)
         (ahead,) = code.loop(0, self.height, 1, partial(self._stage, buffers, top, chunk, width, limit), [ahead])
         ahead, done = self._unpack(buffers, width, limit, ahead), code.constant(0, "i64")
-        for count in (6, 4, 2) if code.target.vector_bytes == 64 else (4, 2):
+        by_groups = self.integers and self.kind.scales is not None  # a cell then takes two registers
+        for count in (4, 2) if self.lanes < 16 else (6, 4, 2) if by_groups else (12, 6, 4, 2):
             stop = self.padded - (self.padded - done) % count
             tile = partial(self._tile, buffers, chunk, width, count, limit)
             (ahead,), done = code.loop(done, stop, count, tile, [ahead]), stop
@@ -216,7 +217,7 @@ class _Product:
         code, lanes, line, pairs = self.code, self.lanes, self.line, PairSums(self.code.target)
         records = [self._record(chunk, token) + t * self.record_bytes for t in range(count)]
         cells, span = [(t, v) for t in range(count) for v in range(_VECTORS)], self.kind.span
-        words = 2 if lanes == 8 else 4  # in a turn of the loop. With more, AVX2 runs out of registers.
+        words = 2 if lanes == 8 or count > 6 else 4  # in a turn of the loop. With more, registers run out.
 
         def add(total: Value, weights: Value, x: Value) -> Value:
             if self.integers:
