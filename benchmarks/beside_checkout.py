@@ -19,6 +19,7 @@ CASES = {  # the tokens in a piece of work, and how many pieces are timed
     "decode": (DECODED, 15),
     "prefill": (PROMPT, 3),
     "train": (BATCH[0] * BATCH[1], 2),
+    "lora": (BATCH[0] * BATCH[1], 2),
 }
 
 
@@ -30,9 +31,12 @@ def piece_of_work(case: str, resident: str, text: Path) -> Callable[[], object]:
     import pagemoe
 
     ids = AutoTokenizer.from_pretrained(granite_folder())(text.read_text()[:8000], return_tensors="pt").input_ids
-    model = pagemoe.build_paged(granite_folder(), "cpu", resident=resident)
-    if case == "train":
-        trainer, rows = pagemoe.Trainer(model, pagemoe.TrainConfig(optimizer="adafactor")), ids[0, :1024].view(BATCH)
+    model = pagemoe.build_paged(
+        granite_folder(), "cpu", resident=resident, trainable="lora" if case == "lora" else "all"
+    )
+    if case in ("train", "lora"):
+        config = pagemoe.TrainConfig() if case == "lora" else pagemoe.TrainConfig(optimizer="adafactor")
+        trainer, rows = pagemoe.Trainer(model, config), ids[0, :1024].view(BATCH)
         return lambda: trainer.train_step([{"input_ids": rows, "labels": rows}])
     if case == "prefill":
         return lambda: model.generate(ids[:, :PROMPT], max_new_tokens=1)

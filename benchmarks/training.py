@@ -7,6 +7,7 @@ import timeit
 from pathlib import Path
 from statistics import median
 
+from beside_checkout import piece_of_work
 from common import QUESTION, granite_folder, pagemoe, print_table, run_cases, run_json, scratch
 
 from pagemoe.checkpoint.presets import PRESET_CONFIGS
@@ -66,6 +67,23 @@ def granite(options: argparse.Namespace) -> None:
     print(f"held-out loss {ours['initial_val_loss']:.3f} to {ours['val_loss']:.3f}; the run says {reply['text']!r}")
 
 
+def in_turn(options: argparse.Namespace) -> None:
+    """the same steps and the bf16 products taken in turn, so that drift meets them alike; the median of five rounds"""
+    works = [piece_of_work(case, "25%", options.text) for case in ("train", "lora")]
+    rows = []
+    for _ in range(1 + 5):  # the first warms up
+        before, full, rate, lora = (
+            matmul_rate(),
+            timeit.timeit(works[0], number=1),
+            matmul_rate(),
+            timeit.timeit(works[1], number=1),
+        )
+        rate = (before + rate) / 2
+        rows.append([1024 / full, rate / 1e9, 1024 / full * FLOP_PER_TOKEN / rate, 1024 / lora, full / lora])
+    medians = [f"**{median(column):.3g}**" for column in zip(*rows[1:], strict=True)]
+    print_table(["Every weight, tok/s", "GFLOP/s", "Share", "LoRA, tok/s", "Ratio"], [*rows[1:], medians])
+
+
 def more_experts(options: argparse.Namespace) -> None:
     """peak RSS in MiB with ten times the experts and the same budgets: 4 layers of Granite's shape, AdamW"""
     budget, rows = ("--host-memory", "1700MiB"), []
@@ -99,4 +117,4 @@ if __name__ == "__main__":
     parser.add_argument("--text", type=Path, required=True, help="Tiny Shakespeare")
     full = "--trainable all --optimizer adafactor --step-in-backward"
     parser.add_argument("--method", default=full, help="flags for larger-than-ram; the default needs 80 GB of disk")
-    run_cases(parser, demo, characters, granite, more_experts, larger_than_ram)
+    run_cases(parser, demo, characters, granite, in_turn, more_experts, larger_than_ram)
