@@ -1,12 +1,6 @@
-"""Decoding with every expert in RAM: beside llama.cpp, beside the RAM's rate, and from a LoRA run.
-
-See docs/benchmarks.md. The peer needs `gguf`, and `llama-cpp-python` built for this CPU.
-"""
+"""Decoding with every expert in RAM: beside the RAM's rate, in batches, and from a LoRA run."""
 
 import argparse
-import ctypes
-import json
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -25,13 +19,13 @@ from pagemoe.decode.warm_start import warm_up
 from pagemoe.kernels.matrix import Matrix
 
 PIECE = 128  # tokens that are really computed. A longer context repeats their keys and values.
-ROUNDS = 3
+CONTEXT, ROUNDS = 512, 9
 Feed = Callable[[int], object]
 RANDOM = np.random.default_rng(0)
 
 
 def random_ids(count: int) -> list[int]:
-    """Both engines are fed these, since greedy decoding of random weights loops over a few experts."""
+    """Greedy decoding of random weights loops over a few experts."""
     return RANDOM.integers(300, 40_000, count).tolist()
 
 
@@ -91,80 +85,26 @@ def bytes_per_token(model: Any, cache: Any) -> int:
     )
 
 
-class Llama:
-    def __init__(self, path: Path, context: int) -> None:
-        import llama_cpp as cpp
-
-        self._cpp, settings = cpp, cpp.llama_context_default_params()
-        self._silence = cpp.llama_log_callback(lambda *_: None)
-        cpp.llama_log_set(self._silence, None)
-        cpp.llama_backend_init()
-        self._model = cpp.llama_model_load_from_file(os.fsencode(path), cpp.llama_model_default_params())
-        settings.n_ctx, settings.n_threads, settings.n_threads_batch = context + 512, *[torch.get_num_threads()] * 2
-        if repeats := context > 1024:  # only the model of the long row is a plain one, whose cache can be repeated
-            settings.n_seq_max, settings.kv_unified = 2, True
-        self._context = cpp.llama_init_from_model(self._model, settings)
-        self._decode(random_ids(PIECE if repeats else context))
-        if repeats:
-            self._repeat(context)
-
-    def __call__(self, token: int) -> None:
-        self._decode([token])
-
-    def close(self) -> None:
-        self._cpp.llama_free(self._context)
-        self._cpp.llama_model_free(self._model)
-
-    def _decode(self, ids: list[int]) -> None:
-        cpp, tokens = self._cpp, (self._cpp.llama_token * len(ids))(*ids)
-        if cpp.llama_decode(self._context, cpp.llama_batch_get_one(tokens, len(ids))):
-            raise RuntimeError("llama.cpp could not decode")
-        assert np.isfinite(cpp.llama_get_logits_ith(self._context, -1)[0])
-
-    def _repeat(self, context: int) -> None:
-        cpp, memory = self._cpp, self._cpp.llama_get_memory(self._context)
-        piece = (ctypes.c_uint8 * cpp.llama_state_seq_get_size(self._context, 0))()
-        cpp.llama_state_seq_get_data(self._context, piece, len(piece), 0)
-        for start in range(PIECE, context, PIECE):
-            cpp.llama_state_seq_set_data(self._context, piece, len(piece), 1)
-            cpp.llama_memory_seq_add(memory, 1, -1, -1, start)
-            cpp.llama_memory_seq_cp(memory, 1, 0, -1, -1)
-            cpp.llama_memory_seq_rm(memory, 1, -1, -1)
-        assert cpp.llama_memory_seq_pos_max(memory, 0) == context - 1
-
-
 def ram_reader() -> tuple[Feed, int]:
     """The fastest read of RAM that is known here, and its bytes: a plain fp32 product, which beats torch's sum."""
     matrix, x = Matrix(new_pool().view(torch.float32).fill_(1.5).view(-1, 2048)), torch.ones(1, 2048)
     return lambda _: matrix.apply(x), matrix.data.nbytes
 
 
-def shape_row(options: argparse.Namespace, shape: str, context: int) -> list[object]:
-    folder = options.models / shape
-    model = load(folder / "store", context)
-    cache = cache_after(model, context)
-    peers = [Llama(folder / "model.gguf", context)] if shape in shapes.ARCHITECTURES and options.peer else []
-    read_ram, ram_bytes = ram_reader()
-    ours, reads, *theirs = rates([feed_of(model, cache), read_ram, *peers], options.tokens)
-    limit = reads * ram_bytes
-    moved, layers = (
-        bytes_per_token(model, cache),
-        json.loads((folder / "store/config.json").read_text())["num_hidden_layers"],
-    )
+def shape_row(options: argparse.Namespace, shape: str) -> list[object]:
+    shapes.make(shape, folder := options.models / shape, options.layers or shapes.LAYERS[shape])
+    model, (read_ram, ram_bytes) = load(folder / "store", CONTEXT), ram_reader()
+    cache = cache_after(model, CONTEXT)
+    ours, reads = rates([feed_of(model, cache), read_ram], options.tokens)
+    moved, limit = bytes_per_token(model, cache), reads * ram_bytes
     model.pager.close()
-    for peer in peers:
-        peer.close()
-    beside = [theirs[0], ours / theirs[0]] if theirs else ["", ""]
-    return [shape, layers, context, ours, *beside, moved / 1e9, limit / 1e9, ours * moved / limit]
+    return [shape, model.config.num_hidden_layers, ours, moved / 1e9, limit / 1e9, ours * moved / limit]
 
 
 def real_shapes(options: argparse.Namespace) -> None:
     """Tokens a second, and the share of the RAM's rate that the bytes of a token then are."""
-    cases = [(shape, 512) for shape in options.shapes] + [("qwen3-30b", 8192)] * ("qwen3-30b" in options.shapes)
-    for shape in options.shapes:
-        shapes.make(shape, options.models / shape, options.layers or shapes.LAYERS[shape])
-    header = ["Shape", "Layers", "Context", "pagemoe", "llama.cpp", "Ratio", "GB a token", "RAM, GB/s", "Share"]
-    print_table(header, (shape_row(options, *case) for case in cases))
+    header = ["Shape", "Layers", "tok/s", "GB a token", "RAM, GB/s", "Share"]
+    print_table(header, (shape_row(options, shape) for shape in options.shapes))
 
 
 def batch(options: argparse.Namespace) -> None:
@@ -194,7 +134,6 @@ if __name__ == "__main__":
     parser.add_argument("--shapes", nargs="+", choices=shapes.SHAPES, default=list(shapes.SHAPES))
     parser.add_argument("--layers", type=int, help="of the models that are not in --models yet")
     parser.add_argument("--tokens", type=int, default=16, help="in a round")
-    parser.add_argument("--peer", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--prefill", action=argparse.BooleanOptionalAction, default=True)
     with torch.no_grad():
         run_cases(parser, real_shapes, batch, lora)

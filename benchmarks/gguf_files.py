@@ -1,7 +1,6 @@
 """pagemoe beside llama.cpp, on the same GGUF file. It needs llama-cpp-python. See docs/benchmarks.md."""
 
 import argparse
-import statistics
 import sys
 from pathlib import Path
 
@@ -10,13 +9,12 @@ from common import Result, free_ram_of, print_table, run_cases, run_json, scratc
 
 HERE = Path(__file__).parent
 ENGINES = ("pagemoe", "llama")
-DEPTHS = {"qwen3-30b": 48, "gpt-oss-20b": 24, "qwen3.5-35b": 40}
-LARGEST, FREE_RAM = "qwen3.5-35b", 8 << 30
+LARGEST, LAYERS, FREE_RAM = "qwen3.5-35b", 40, 8 << 30
 
 
 def measure(*words: object) -> Result:
     with scratch() as cache:
-        return run_json(sys.executable, HERE / "gguf_engines.py", *words, environment={"XDG_CACHE_HOME": str(cache)})
+        return run_json(sys.executable, HERE / "engines.py", *words, environment={"XDG_CACHE_HOME": str(cache)})
 
 
 def losses(options: argparse.Namespace) -> None:
@@ -33,28 +31,14 @@ def losses(options: argparse.Namespace) -> None:
     print_table(["File", "pagemoe", "llama.cpp"], rows)
 
 
-def in_ram(options: argparse.Namespace) -> None:
-    """decoding in tok/s on half the layers of each shape, after a prompt of 128 tokens"""
-
-    def row(name: str) -> list[object]:
-        with scratch() as work:
-            path, layers = work / "model.gguf", DEPTHS[name] // 2
-            shapes.write_gguf(shapes.ARCHITECTURES[name], shapes.config_of(name, layers), path)
-            runs = [[measure("speed", e, path, "resident", 128, 32) for e in ENGINES] for _ in range(options.repeats)]
-        own, peer = (statistics.median(run["decode_tok_s"] for run in column) for column in zip(*runs, strict=True))
-        return [name, layers, own, peer, own / peer]
-
-    print_table(["Shape", "Layers", "pagemoe", "llama.cpp", "Ratio"], map(row, DEPTHS))
-
-
 def larger_than_ram(_: argparse.Namespace) -> None:
     """the whole of Qwen3.5-35B-A3B's shape with 8 GiB of RAM free: tok/s, and one QLoRA step of 128 tokens"""
     with scratch() as work:
         path, rows = work / "model.gguf", []
-        shapes.write_gguf(shapes.ARCHITECTURES[LARGEST], shapes.config_of(LARGEST, DEPTHS[LARGEST]), path)
+        shapes.write_gguf(shapes.ARCHITECTURES[LARGEST], shapes.config_of(LARGEST, LAYERS), path)
         for engine in ENGINES:
             with free_ram_of(FREE_RAM, uncached=[path]):
-                found = measure("speed", engine, path, "paged", 32, 32)
+                found = measure("speed", engine, path, 32, 32)
             rows.append([engine, found["decode_tok_s"], found["prefill_tok_s"], found["peak_rss_mib"]])
         print_table(["Engine", "Decode", "Prefill", "Peak RSS, MiB"], rows)
         with free_ram_of(FREE_RAM, uncached=[path]):
@@ -65,5 +49,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="Tiny Shakespeare")
     parser.add_argument("--granite", type=Path, help="Granite in BF16, from llama.cpp's convert_hf_to_gguf.py")
-    parser.add_argument("--repeats", type=int, default=3)
-    run_cases(parser, losses, in_ram, larger_than_ram)
+    run_cases(parser, losses, larger_than_ram)

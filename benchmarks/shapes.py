@@ -27,7 +27,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0, "tie_word_embeddings": True},
     "glm-4.7-flash": {"model_type": "glm4_moe_lite"},
 }
-LAYERS = {"qwen3-30b": 8, "gpt-oss-20b": 4, "qwen3.5-35b": 8, "gemma-4-26b": 6, "glm-4.7-flash": 8}
+# Half of each, or fewer where two engines would not fit 23 GiB together.
+LAYERS = {"qwen3-30b": 24, "gpt-oss-20b": 12, "qwen3.5-35b": 16, "gemma-4-26b": 12, "glm-4.7-flash": 16}
 ARCHITECTURES = {"qwen3-30b": "qwen3moe", "gpt-oss-20b": "gpt-oss", "qwen3.5-35b": "qwen35moe"}
 
 
@@ -45,15 +46,12 @@ def write_checkpoint(config: dict[str, Any], folder: Path, *, four_bit: bool = T
 
 
 def make(shape: str, folder: Path, layers: int) -> None:
-    """Whichever is missing of `folder/store` and, if llama.cpp is raced on this shape, `folder/model.gguf`."""
-    config, first = config_of(shape, layers), folder / "first"
+    """`folder/store`, if it is missing."""
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / "store").exists():
-        write_checkpoint(config, first)
+        write_checkpoint(config_of(shape, layers), first := folder / "first")
         pagemoe("build", first, "--out", folder / "store", "--int8-trunk", "--resident", 16, "--device", "cpu")
         shutil.rmtree(first)
-    if shape in ARCHITECTURES and not (folder / "model.gguf").exists():
-        write_gguf(ARCHITECTURES[shape], config, folder / "model.gguf")
 
 
 def _stock_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:

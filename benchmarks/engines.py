@@ -1,10 +1,12 @@
-"""One measurement of one engine on a GGUF, for gguf_files.py. It prints one JSON line.
+"""One engine on one model, for beside_llama.py and gguf_files.py. Each result is a line of JSON.
 
-gguf_engines.py speed pagemoe|llama MODEL.gguf resident|paged PROMPT_TOKENS NEW_TOKENS
-gguf_engines.py loss pagemoe|llama MODEL.gguf TEXT
-gguf_engines.py step pagemoe MODEL.gguf TOKENS
+engines.py turns pagemoe|llama MODEL CONTEXT, and then lines of `prefill|decode TOKENS SEED`, to which it gives tok/s
+engines.py speed pagemoe|llama MODEL.gguf PROMPT_TOKENS NEW_TOKENS, for a file that is larger than the RAM
+engines.py loss pagemoe|llama MODEL.gguf TEXT
+engines.py step pagemoe MODEL.gguf TOKENS
 """
 
+import inspect
 import json
 import os
 import resource
@@ -42,11 +44,13 @@ def _llama(path: str, context: int, paged: bool) -> Feed:
 
 
 def _pagemoe(path: str, context: int, paged: bool) -> Feed:
+    """Through the public API alone, which every checkout has."""
     import torch
+    from transformers import Qwen3MoeForCausalLM
 
     import pagemoe
-    from pagemoe.checkpoint import internals
 
+    name = "cache" if "cache" in inspect.signature(Qwen3MoeForCausalLM.forward).parameters else "past_key_values"
     model = pagemoe.build_paged(path, "cpu", resident=None if paged else "100%", max_context=context, trainable=None)
     model.generate(torch.tensor([[1, 2]]), max_new_tokens=2, do_sample=False)  # which fills the slots
     cache = None
@@ -54,9 +58,9 @@ def _pagemoe(path: str, context: int, paged: bool) -> Feed:
     @torch.inference_mode()
     def feed(ids: list[int], fresh: bool) -> float:
         nonlocal cache
-        given = internals.cache_keyword(None if fresh else cache)
+        given = {name: None if fresh else cache}
         output = model(input_ids=torch.tensor([ids]), use_cache=True, logits_to_keep=1, **given)
-        cache = internals.cache_in(output)
+        cache = getattr(output, name)
         return float(output.logits[0, -1, 0])
 
     return feed
@@ -69,10 +73,23 @@ def _timed(work: Callable[..., float], *arguments: object) -> float:
     return time.perf_counter() - start
 
 
-def speed(engine: str, path: str, memory: str, prompt: str, count: str) -> dict[str, float]:
+def turns(engine: str, path: str, context: str) -> dict[str, float]:
+    """Engines that are asked the same are fed the same random tokens."""
+    feed = {"llama": _llama, "pagemoe": _pagemoe}[engine](path, int(context), False)
+    for work, count, seed in map(str.split, sys.stdin):
+        ids = np.random.default_rng(int(seed)).integers(300, 100_000, int(count)).tolist()
+        if work == "prefill":
+            seconds = _timed(feed, ids, True) / len(ids)
+        else:
+            seconds = statistics.median(_timed(feed, [token], False) for token in ids)
+        print(1 / seconds, flush=True)
+    return {}
+
+
+def speed(engine: str, path: str, prompt: str, count: str) -> dict[str, float]:
     """Both engines are fed the same random tokens, so that neither can settle on a few experts."""
     ids = np.random.default_rng(0).integers(300, 40_000, int(prompt) + 3 + int(count)).tolist()
-    feed = {"llama": _llama, "pagemoe": _pagemoe}[engine](path, len(ids) + 256, memory == "paged")
+    feed = {"llama": _llama, "pagemoe": _pagemoe}[engine](path, len(ids) + 256, True)
     feed(ids[:16], True)
     prefill = _timed(feed, ids[: int(prompt)], True)
     steps = [_timed(feed, [token], False) for token in ids[int(prompt) :]]
@@ -121,5 +138,5 @@ def step(_: str, path: str, tokens: str) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    found = {"speed": speed, "loss": loss, "step": step}[sys.argv[1]](*sys.argv[2:])
+    found = {"turns": turns, "speed": speed, "loss": loss, "step": step}[sys.argv[1]](*sys.argv[2:])
     print(json.dumps(found | {"peak_rss_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10}))
