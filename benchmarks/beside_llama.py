@@ -15,7 +15,7 @@ import shapes
 from common import print_table, run_cases
 
 Ask = Callable[[str, int, int], float]  # `prefill` or `decode`, tokens and a seed, to tok/s
-PROMPT, LONG_PROMPT, LONG_LAYERS, DECODED = 512, 8192, 4, 8
+PROMPT, LONG_PROMPT, FEW_LAYERS, DECODED = 512, 8192, 4, 8
 PREFILLS, DECODES = 3, 15
 HEADER = ["Decode", "Peer's", "Ratio", "Prefill", "Peer's", "Ratio"]
 
@@ -68,17 +68,17 @@ def real_shapes(options: argparse.Namespace) -> None:
 
 def long_context(options: argparse.Namespace) -> None:
     """the same on 4 layers of Qwen3-30B-A3B's shape, with one prompt of 8,192 tokens"""
-    store, gguf = files_of("qwen3-30b", options.models / "long", LONG_LAYERS)
+    store, gguf = files_of("qwen3-30b", options.models / "long", FEW_LAYERS)
     with engine("llama", gguf, LONG_PROMPT) as theirs, engine("pagemoe", store, LONG_PROMPT) as ours:
         print_table(HEADER, [race(ours, theirs, LONG_PROMPT, prefills=1)])
 
 
 def other_checkout(options: argparse.Namespace) -> None:
-    """the same with another checkout as the peer, on one store"""
+    """the same with another checkout as the peer, on 4 layers in a store that it has built"""
 
     def row(shape: str) -> list[object]:
-        shapes.make(shape, options.models / shape, shapes.LAYERS[shape])
-        store = options.models / shape / "store"
+        store = options.models / f"other-{shape}" / "store"
+        subprocess.run([options.other, shapes.__file__, shape, store.parent, str(FEW_LAYERS)], check=True)
         with engine("pagemoe", store, PROMPT) as ours, engine("pagemoe", store, PROMPT, options.other) as theirs:
             return [shape, *race(ours, theirs, PROMPT)]
 

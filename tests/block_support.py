@@ -33,6 +33,8 @@ MODELS = {
         _ROUTED | _LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2},
         ["latent attention", "MLP"],
     ),
+    "latent-glm": ("glm4_moe_lite", _ROUTED | _LATENT | {"q_lora_rank": 8}, ["latent attention", "MLP"]),
+    "wide-norms-sigmoid-router": ("minimax_m2", {"num_local_experts": EXPERTS, "head_dim": 8}, ["attention"]),
     "delta-net-by-key-head": ("qwen3_next", {}, ["attention", "gated delta net", "MLP"]),
     "delta-net": (
         "qwen3_5_moe_text",

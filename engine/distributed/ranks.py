@@ -116,6 +116,7 @@ class Ranks(ParallelContext):
             pager.dispatchers[layer.index] = ExpertParallelLayer(layer, self)
             pager.cache.hold_only(layer.index, self.will_hold(layer.count))
         pager.parallel, pager.cache.planner.neighbours = self, self.neighbours
+        pager.cache.planner.is_alone = False
         if self.size > 1:
             pager.guard.guard_trunk()
 

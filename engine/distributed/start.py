@@ -88,7 +88,7 @@ def _copy_pages(ranks: Ranks, pager: ExpertPager) -> None:
     """Pages that a rank has changed, or made from its own seed. The rest come from a checkpoint that all have."""
     if ranks.size == 1:
         return
-    pager.cache.planner.neighbours = ranks.neighbours
+    pager.cache.planner.neighbours, pager.cache.planner.is_alone = ranks.neighbours, False
     pager.cache.planner.invalidate()
     layers = pager.cache.weights.layers.items()
     seeded = [index for index, layer in layers if layer.origin and isinstance(layer.origin(0), ComputedPage)]

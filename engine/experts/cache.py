@@ -54,7 +54,7 @@ class ExpertCache:
         self.copy_engine: CopyEngine | None = None
         self.offload: Offload | None = None  # if the plan keeps checkpointed activations on the host
         self.before_plan: Callable[[Plan], None] = lambda _: None  # frees what a new plan has no room for
-        self._frozen = trainable is None  # no expert trains, so a training plan needs no room for them
+        self.frozen = trainable is None  # no expert trains, so a training plan needs no room for them
         self._never_trained: set[int] = set()
         self._applied: Plan | None = None
         self._lock = threading.RLock()
@@ -104,14 +104,14 @@ class ExpertCache:
 
     def begin_training(self) -> None:
         """Make room for the experts' gradients, also in a model that was loaded frozen."""
-        if self._frozen:
-            self._frozen = False
+        if self.frozen:
+            self.frozen = False
             self.planner.invalidate()
         self.planner.begin_training()
 
     def freeze(self) -> None:
         """Plan no room for the experts' gradients, until some arrive."""
-        self._frozen = True
+        self.frozen = True
         self.planner.invalidate()
 
     @contextmanager
@@ -214,7 +214,7 @@ class ExpertCache:
         pages = {"weights": Pages(experts, self.weights.slot_bytes, per_layer)}
         if self.adapters.layers:
             pages["adapters"] = Pages(experts, self.adapters.slot_bytes, per_layer)
-        if workload.training and not self._frozen:
+        if workload.training and not self.frozen:
             counts = [min(len(held), len(self.chosen.get(layer, held))) for layer, held in self.held.items()]
             pages["gradients"] = Pages(sum(counts), self.trained.slot_bytes, max(counts, default=0))
             if state := workload.training.state:

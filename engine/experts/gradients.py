@@ -4,13 +4,11 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pagemoe.experts.zero_grad import GradientFlag
-from pagemoe.kernels.matrix import LEAST_WEIGHTS, cpu_kernels
-from pagemoe.kernels.precision import at_least_fp32
+from pagemoe.kernels.norms import sum_of_squares
 from pagemoe.memory.needs import UPDATE_BLOCK_ELEMENTS
 from pagemoe.pager.interrupts import Deferred
 from pagemoe.pager.layout import Key, Tensors
@@ -28,21 +26,8 @@ def squared_norm(*tensors: Rows, device: torch.device | None = None) -> Tensor:
     squares = []
     for tensor in tensors:
         for block in row_blocks(tuple(tensor.shape), UPDATE_BLOCK_ELEMENTS):
-            squares.append(_square(tensor[block].reshape(-1).to(device).contiguous()))
+            squares.append(sum_of_squares(tensor[block].reshape(-1).to(device).contiguous()))
     return torch.stack(squares).sum()
-
-
-def _square(flat: Tensor) -> Tensor:
-    if flat.is_cpu and flat.dtype == torch.bfloat16 and len(flat) >= LEAST_WEIGHTS and (cpu := cpu_kernels()):
-        from pagemoe.kernels.cpu import squares
-
-        if len(flat) % squares.RUN == 0:
-            totals = flat.new_empty(len(flat) // squares.RUN, dtype=torch.float32)
-            task = np.array([flat.data_ptr(), totals.data_ptr(), len(totals)], np.int64)
-            cpu.on_threads(squares.kernel("bf16"), task, cpu.use_threads(torch.get_num_threads()))
-            return totals.sum()
-    wide = flat.to(at_least_fp32(flat.dtype))
-    return torch.dot(wide, wide)
 
 
 class GradientPages:

@@ -108,7 +108,7 @@ def _passes(dtype: torch.dtype, backward: bool) -> bool:
         with torch.set_grad_enabled(backward):
             rest = wide[0].new_full((2,), _NO_SINK), _ranges(None, tokens, tokens), 0.2
             found = [_Attention.apply(*own, *rest).transpose(1, 2)]
-            expected = [F.scaled_dot_product_attention(*wide, is_causal=True, scale=0.2)]
+            expected = [F.scaled_dot_product_attention(wide[0], wide[1], wide[2], is_causal=True, scale=0.2)]
         if backward:
             found += torch.autograd.grad(found, own, dy)
             expected += torch.autograd.grad(expected, wide, dy.float())

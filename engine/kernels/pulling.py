@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pagemoe.kernels import selfcheck
 from pagemoe.kernels.matrix import KINDS, Matrix, cpu_kernels, sample_product
+from pagemoe.kernels.projection import Activation, Gating
 from pagemoe.quant import codes
 from pagemoe.quant.formats import Dense, Format
 
@@ -42,6 +43,35 @@ def pull(left: Tensor, matrix: Matrix, dtype: torch.dtype | None = None, *, scal
 def transpose(rows: Tensor) -> Tensor:
     """`rows.T`, whose strides say that it is transposed even if it has one column."""
     return rows.as_strided(rows.shape[::-1], (1, max(2, rows.stride(0))))
+
+
+def pull_through_gate(activation: Activation, h: Tensor, d_inner: Tensor, scales: Tensor) -> None:
+    """For `scales * activation(h)`, in place: `d_inner` becomes that, and `h` and the fp32 `scales` their gradients."""
+    from pagemoe.kernels.cpu import gate_gradient
+
+    cpu, kernel = cpu_kernels(), gate_gradient.kernel(activation, d_inner.shape[1], codes.FLOAT_NAMES[KINDS[h.dtype]])
+    task = np.array([h.data_ptr(), d_inner.data_ptr(), scales.data_ptr(), len(h)], np.int64)
+    cpu.on_threads(kernel, task, cpu.use_threads(torch.get_num_threads()))
+
+
+@functools.cache
+def gate_passes(activation: Activation, width: int, dtype: torch.dtype) -> bool:
+    def compare() -> None:
+        generator, widths = (
+            torch.Generator().manual_seed(0),
+            (width * (1 + (activation.gating != Gating.NONE)), width, 1),
+        )
+        h, d_inner, scales = (3 * torch.randn(3, n, generator=generator, dtype=torch.float32) for n in widths)
+        h, d_inner = h.to(dtype), d_inner.to(dtype)
+        with torch.enable_grad():
+            exact = [t.double().requires_grad_() for t in (h, scales)]
+            scaled = activation(exact[0]) * exact[1]
+            expected = *torch.autograd.grad(scaled, exact, d_inner.double()), scaled
+        pull_through_gate(activation, h, d_inner, scales)
+        for pair in zip((h, scales, d_inner), expected, strict=True):
+            selfcheck.assert_near(*pair, 2**-7)
+
+    return selfcheck.passes("the CPU's gate kernel", compare)
 
 
 @functools.cache

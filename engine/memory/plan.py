@@ -23,7 +23,7 @@ _OVERHEAD_BYTES = (THREADS + 1) * STAGING_BYTES + 224 * MIB
 _WORKSPACES = 3  # of the main thread, autograd's, and the one that checks kernels
 _GRAPH_BYTES = 96 * MIB  # buffers for the largest batch, the graphs' scratch, and a cuBLAS workspace
 Alternatives = Sequence[tuple[dict[str, Any], Workload]]  # lighter work, and the settings that ask for it
-CACHE = "KV cache"
+CACHE, _KEPT = "KV cache", "kept activations"
 _LABELS = {
     "weights": "experts",
     "adapters": "expert adapters",
@@ -73,21 +73,31 @@ class Plan:
 
     @property
     def spare_bytes(self) -> int:
-        """The RAM that pools could do without."""
-        return sum((count - self.least[kind]) * self.pools[kind].nbytes for kind, count in self._in_ram.items())
+        """The RAM that pools and kept activations could do without."""
+        pools = sum((count - self.least[kind]) * self.pools[kind].nbytes for kind, count in self._in_ram.items())
+        return pools + self._kept_in_ram
+
+    @property
+    def _kept_in_ram(self) -> int:
+        return 0 if self.frames else sum(row.device for row in self.rows if row.label == _KEPT)
 
     @property
     def _in_ram(self) -> dict[str, int]:
         return self.frames or self.slots
 
     def without(self, nbytes: int) -> "Plan":
-        """The same work in that much less RAM, as far as the pools have it. Weights give theirs last."""
-        plan = replace(self, slots=dict(self.slots), frames=dict(self.frames), kept_layers=0)
+        """The same work in that much less RAM, as far as it has any. Kept activations go first, and weights last."""
+        plan = replace(self, slots=dict(self.slots), frames=dict(self.frames), rows=self.rows[: -len(self.pools)])
+        if self._kept_in_ram:
+            size = self._kept_in_ram // self.kept_layers
+            plan.kept_layers = max(0, self.kept_layers + nbytes // -size)
+            plan.rows = [Row(_KEPT, plan.kept_layers * size) if row.label == _KEPT else row for row in plan.rows]
+            nbytes -= (self.kept_layers - plan.kept_layers) * size
         for kind, pool in reversed(list(self.pools.items())):
             count = max(0, min(plan._in_ram[kind] - self.least[kind], -(-nbytes // pool.nbytes)))
             plan._in_ram[kind] -= count
             nbytes -= count * pool.nbytes
-        plan.rows = [*self.rows[: -len(self.pools)], *map(plan.pool_row, self.pools)]
+        plan.rows += map(plan.pool_row, self.pools)
         return plan
 
     def pool_row(self, kind: str) -> Row:
@@ -121,6 +131,7 @@ class MemoryPlanner:
     budget: Budget
     machine: Machine
     alternatives: Alternatives = ()
+    is_alone: bool = True  # recomputing may call other ranks, which would all have to keep the same layers
 
     def solve(self) -> Plan:
         plan = self._lay_out()
@@ -238,11 +249,11 @@ class MemoryPlanner:
     def _keep_activations(self, plan: Plan) -> None:
         """With what the pools leave of a budget that was given. Free memory is not taken unasked for this."""
         given = self.budget.device_memory or (self._on_cpu and self.budget.host_memory)
-        if given and self.workload.training and not plan.offloaded and not self.trunk.score_heads:
+        if given and self.is_alone and self.workload.training and not plan.offloaded and not self.trunk.score_heads:
             size = self.trunk.kept_bytes(self.workload.tokens)
             if size and (count := min(plan.together * self.trunk.layers, self._room(plan) // size)) > 0:
                 plan.kept_layers = count
-                plan.rows.append(Row("kept activations", count * size))
+                plan.rows.append(Row(_KEPT, count * size))
 
     def _buffers(self, plan: Plan) -> list[dict[str, int]]:
         """Slots for whole layers: one that micro-batches share, and on a GPU a second that is in transit."""

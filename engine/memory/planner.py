@@ -26,6 +26,7 @@ class Replanner:
         self.workload = Workload()
         self.max_context: int | None = None
         self.neighbours = 1  # ranks that divide this machine's free RAM
+        self.is_alone = True
         self.default_training: Callable[[], Training] = Training  # until an optimiser says more
         self._pools = pools
         self._machine: Machine | None = None
@@ -47,7 +48,8 @@ class Replanner:
         runtime = self._machine.runtime
         machine = replace(self._machine, host=runtime + (self._machine.host - runtime) // self.neighbours)
         workload, alternatives = self.trunk.in_passes(workload), [(n, self.trunk.in_passes(w)) for n, w in alternatives]
-        return MemoryPlanner(self._pools(workload), self.trunk, workload, self.budget, machine, alternatives).solve()
+        pools = self._pools(workload)
+        return MemoryPlanner(pools, self.trunk, workload, self.budget, machine, alternatives, self.is_alone).solve()
 
     def adopt(self, workload: Workload, alternatives: Alternatives = ()) -> None:
         self._plan = self.solve(workload, alternatives)
@@ -62,7 +64,7 @@ class Replanner:
 
     def keep_layer(self) -> KeptLayer | None:
         """Room for a layer's activations, if the plan has any left."""
-        if len(self._kept) >= self.plan.kept_layers:
+        if not self.is_alone or len(self._kept) >= self.plan.kept_layers:
             return None
         self._kept.add(room := KeptLayer())
         return room

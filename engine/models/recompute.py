@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from pagemoe.experts.pager import ExpertPager
-from pagemoe.experts.parallel import ALONE
 from pagemoe.kernels.precision import needs_widening
 from pagemoe.models.widening import Widening
 from pagemoe.torch_internals import transforms_active
@@ -62,8 +61,8 @@ def checkpointed_layer(
         interleaver.pause()
     with pager.cache.in_use():
         offload = pager.cache.offload
-        # Recomputing may call other ranks, which would all have to keep the same layers.
-        room = pager.cache.planner.keep_layer() if pager.parallel is ALONE else None
+        # Experts that were frozen get their pools only as backward begins, and perhaps from this room.
+        room = None if like.requires_grad and pager.cache.frozen else pager.cache.planner.keep_layer()
     if room is not None:
         with saved_tensors_hooks(lambda tensor: (tensor.detach(), room), itemgetter(0)):
             output = _repeatable(like, function, kwargs)(*args)

@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -58,13 +59,17 @@ class SampleTrunk:
         with torch.no_grad(), precision_for(self._like):
             return sum(count * self._seconds(_forward, calls[place]) for place, count in self._counts.items())
 
-    def training(self, rows: int, length: int) -> TrainingPass:
-        """Forward and backward, with the loss."""
+    def training(self, rows: int, length: int, kept: float) -> TrainingPass:
+        """Forward and backward, with the loss. A share of the layers is `kept`, and not recomputed."""
         shape = max(1, min(rows, _MOST_TOKENS // length)), min(length, _MOST_TOKENS)
         (calls, output), seconds, forwards = self._calls(*shape), 0.0, []
         for place, count in self._counts.items():
-            seconds += count * self._seconds(self._train, calls[place])
-            forwards += [self._expert_forwards] * count if self._expert_forwards else []
+            passes = 0.0
+            for share, recomputes in ((1 - kept, True), (kept, False)):
+                if share:
+                    seconds += share * count * self._seconds(self._train, calls[place], recomputes)
+                    passes += share * self._expert_forwards
+            forwards += [passes] * count if passes else []
         head = Head(self._model, type(self._model).forward, output)
         seconds += self._seconds(self._score, head, output[0]) * self._vocabulary / head.linear.out_features
         return TrainingPass(seconds * rows * length / (shape[0] * shape[1]), sum(forwards) / len(forwards))
@@ -72,9 +77,11 @@ class SampleTrunk:
     def _seconds(self, work: Any, *args: Any) -> float:
         return rates.seconds_of(partial(work, *args), self._like.device)
 
-    def _train(self, call: Call) -> None:
+    def _train(self, call: Call, recomputes: bool) -> None:
         self._expert_forwards, hidden = 0, call.hidden.detach().requires_grad_()
-        output = checkpointed(self._like, call.layer, hidden, *call.args, **call.kwargs)
+        with nullcontext() if recomputes else precision_for(self._like):
+            layer = partial(checkpointed, self._like, call.layer) if recomputes else call.layer
+            output = layer(hidden, *call.args, **call.kwargs)
         (output[0] if isinstance(output, tuple) else output).backward(call.hidden)
 
     def _score(self, head: Head, hidden: Tensor) -> None:

@@ -56,7 +56,8 @@ class Speeds:
         assert plan.workload.training is not None
         tokens, gradients = recipe.micro_batch_size * recipe.seq_len, plan.pools["gradients"]
         trained = gradients.count * gradients.nbytes + plan.workload.training.trunk_gradient_bytes
-        trunk = self._sample_trunk.training(recipe.micro_batch_size, recipe.seq_len)
+        kept = plan.kept_layers / (plan.together * self._trunk.layers)
+        trunk = self._sample_trunk.training(recipe.micro_batch_size, recipe.seq_len, kept)
         computing, share = recipe.grad_accum * trunk.seconds, gradients.count / plan.pools["weights"].count
         for experts, count in self._sample_experts():
             passes = trunk.expert_forwards * experts.forward(tokens) + experts.backward(tokens, share)

@@ -75,7 +75,17 @@ def decode_together(model, rows, steps=7):
     return torch.stack(each, dim=1)
 
 
-@pytest.mark.parametrize("name", ["window-sinks-clamped-experts", "latent", "delta-net", "mamba-multipliers"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "window-sinks-clamped-experts",
+        "latent",
+        "delta-net",
+        "mamba-multipliers",
+        "short-convolution",
+        "sandwich-heads-of-512",
+    ],
+)
 def test_neither_a_batch_nor_the_resident_experts_change_a_bit(folder_of, name):
     model = with_random_adapters(folder_of(name), resident="100%", dtype="bfloat16")
     expected = torch.cat([decode_together(model, [row]) for row in range(3)])

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,9 +15,8 @@ from pagemoe.experts.maths import ExpertMaths
 from pagemoe.experts.pager import ExpertPager
 from pagemoe.experts.routing import DROPPED
 from pagemoe.experts.step import StepContext
-from pagemoe.kernels.cpu import gate_gradient
-from pagemoe.kernels.matrix import cpu_kernels
 from pagemoe.kernels.projection import Activation, Curve, Gating
+from pagemoe.kernels.pulling import pull_through_gate
 from pagemoe.memory.needs import Budget
 from pagemoe.pager.disk_tier import LayerPages
 from pagemoe.pager.header import Spec
@@ -175,8 +173,7 @@ def test_the_gate_kernel_is_autograd_of_every_activation(curve, gating):
     h, d_inner, scales = (torch.randn(5, n, generator=generator) * 2 for n in (width * (1 + bool(gated)), width, 1))
     exact = [t.double().requires_grad_() for t in (h, scales)]
     (scaled := activation(exact[0]) * exact[1]).backward(d_inner.double())
-    task = np.array([h.data_ptr(), d_inner.data_ptr(), scales.data_ptr(), len(h)])
-    cpu_kernels().on_threads(gate_gradient.kernel(activation, width, "f32"), task, 2)
+    pull_through_gate(activation, h, d_inner, scales)
     for found, expected in ((h, exact[0].grad), (d_inner, scaled), (scales, exact[1].grad)):
         torch.testing.assert_close(found.double(), expected, rtol=1e-5, atol=2e-5)
 

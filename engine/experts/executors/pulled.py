@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,19 +11,21 @@ from pagemoe.experts.executors.staged import StagedKernel
 from pagemoe.experts.maths import BIAS, LORA_A, LORA_B, ExpertMaths
 from pagemoe.experts.routing import Routing
 from pagemoe.kernels.adapters import PaddedAdapter
-from pagemoe.kernels.matrix import KINDS, Matrix, cpu_kernels
+from pagemoe.kernels.matrix import Matrix
 from pagemoe.kernels.precision import add_into, needs_widening
-from pagemoe.kernels.pulling import pull, pull_into, pull_passes, transpose
+from pagemoe.kernels.pulling import gate_passes, pull, pull_into, pull_passes, pull_through_gate, transpose
 from pagemoe.pager import interrupts
 from pagemoe.pager.layout import Tensors
 from pagemoe.pager.pool import Page
-from pagemoe.quant.codes import FLOAT_NAMES, GROUP
+from pagemoe.quant.codes import GROUP
 
 
 def serves(kernel: StagedKernel, routing: Routing) -> bool:
-    return kernel.serves(routing) and all(
-        p.outputs % GROUP == 0 and pull_passes(p.matrix.cpu_format, kernel.dtype) for p in kernel.slots.projections
-    )
+    projections, activation = kernel.slots.projections, kernel.slots.activation
+    if not kernel.serves(routing) or activation is None or any(p.outputs % GROUP for p in projections):
+        return False
+    formats_pass = all(pull_passes(p.matrix.cpu_format, kernel.dtype) for p in projections)
+    return formats_pass and gate_passes(activation, projections[-1].inputs, kernel.dtype)
 
 
 class _Projection:
@@ -67,11 +68,8 @@ class Backward:
     def __init__(
         self, kernel: StagedKernel, maths: ExpertMaths, routing: Routing, hidden: Tensor, weights: Tensor, dy: Tensor
     ) -> None:
-        from pagemoe.kernels.cpu import gate_gradient
-
         assert kernel.slots.activation is not None
-        width, dtype = kernel.slots.projections[-1].inputs, FLOAT_NAMES[KINDS[hidden.dtype]]
-        self._gate = gate_gradient.kernel(kernel.slots.activation, width, dtype)
+        self._activation = kernel.slots.activation
         self._maths, self._routing, self._x, self._dy = maths, routing, hidden, dy.to(hidden.dtype)
         self._blocks = routing.blocks({expert: routing.loads[expert] for expert in routing.experts})
         self._weights, self._d_rows = weights.reshape(-1).float(), routing.new_rows(hidden.shape[1], hidden.dtype)
@@ -82,7 +80,6 @@ class Backward:
         return [[expert] for expert in experts]
 
     def add_wave(self, wave: Sequence[Arrival]) -> None:
-        cpu = cpu_kernels()
         for expert, page, gradient, _ in wave:
             interrupts.check()
             first, last = (_Projection(self._maths, page, name, self._x) for name in self._maths.projections)
@@ -91,8 +88,7 @@ class Backward:
             scales = self._weights.index_select(0, assignments)
             # The kernel turns these three into what they are named for.
             d_first, scaled_inner, d_scales = first.apply(x), last.pull(dy), scales.clone()
-            task = np.array([d_first.data_ptr(), scaled_inner.data_ptr(), d_scales.data_ptr(), len(x)], np.int64)
-            cpu.on_threads(self._gate, task, cpu.use_threads(torch.get_num_threads()))
+            pull_through_gate(self._activation, d_first, scaled_inner, d_scales)
             if last.bias is not None:
                 d_scales += dy.float() @ last.bias.float()
             self._d_weights.index_copy_(0, assignments, d_scales)

@@ -43,7 +43,8 @@ class _Lanes:
         self.key_size, self.value_size, self.sharing = map(task.field, (KEY_SIZE, VALUE_SIZE, SHARING))
         self.scale = task.field(SCALE).to("i32").view("f32")
         places = [task.field(SCRATCH) + thread * thread_bytes(self.key_size, self.value_size)]
-        for lines in (*[self.key_size, self.value_size] * 2, _TILE, _TILE, 5):
+        sizes: list[Value | int] = [self.key_size, self.value_size] * 2
+        for lines in (*sizes, _TILE, _TILE, 5):
             places.append(places[-1] + lines * self.line)
         self.keyed, self.valued, self.key_sums, self.value_sums, self.weights, self.slopes = places[:6]
         self.notes, self.staged = [places[6] + n * self.line for n in range(5)], places[7]
