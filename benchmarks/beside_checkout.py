@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from common import granite_folder, print_table
+from common import IN_TURN, granite_folder, print_table
 
 DECODED, PROMPT, BATCH = 8, 512, (2, 512)
 CASES = {  # the tokens in a piece of work, and how many pieces are timed
@@ -57,7 +57,9 @@ def compare(options: argparse.Namespace, name: str) -> list[object]:
     with ExitStack() as stack:
         words = __file__, "--text", options.text, "--worker", name
         workers = [
-            stack.enter_context(subprocess.Popen([python, *words], stdin=-1, stdout=-1, text=True, bufsize=1))
+            stack.enter_context(
+                subprocess.Popen([python, *words], stdin=-1, stdout=-1, text=True, bufsize=1, env=IN_TURN)
+            )
             for python in (sys.executable, options.other)
         ]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 import shapes
-from common import print_table, run_cases
+from common import IN_TURN, print_table, run_cases
 
 Ask = Callable[[str, int, int], float]  # `prefill` or `decode`, tokens and a seed, to tok/s
 PROMPT, LONG_PROMPT, FEW_LAYERS, DECODED = 512, 8192, 4, 8
@@ -23,7 +23,7 @@ HEADER = ["Decode", "Peer's", "Ratio", "Prefill", "Peer's", "Ratio"]
 @contextmanager
 def engine(name: str, model: Path, prompt: int, python: object = sys.executable) -> Iterator[Ask]:
     words = [python, Path(__file__).with_name("engines.py"), "turns", name, model, prompt + 256]
-    with subprocess.Popen(list(map(str, words)), stdin=-1, stdout=-1, text=True, bufsize=1) as process:
+    with subprocess.Popen(list(map(str, words)), stdin=-1, stdout=-1, text=True, bufsize=1, env=IN_TURN) as process:
 
         def ask(*work: object) -> float:
             assert process.stdin and process.stdout

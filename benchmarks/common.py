@@ -19,6 +19,8 @@ import psutil
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTION = "Explain how virtual memory paging works, in detail."
+# For processes that work in turn. pagemoe would take the other for a busy neighbour, and use fewer threads.
+IN_TURN = os.environ | {"NUMBA_NUM_THREADS": str(os.cpu_count()), "GOMP_SPINCOUNT": "300000"}
 Result = dict[str, Any]
 Case = Callable[[argparse.Namespace], None]
 

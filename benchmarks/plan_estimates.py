@@ -50,12 +50,17 @@ def compare(options: argparse.Namespace, resident: str) -> None:
     source, tokenizer = options.source, pagemoe.load_tokenizer(GRANITE)
     question, text = (tokenizer(words, return_tensors="pt").input_ids for words in (QUESTION, PROSE))
     recipe = "--trainable", options.trainable, "--batch-size", 1, "--seq-len", STEP
-    planned = command("plan", source, "--device", "cpu", "--resident", resident, *recipe)
-    estimated = planned["speeds"]
-    measured = generating(source, resident, question, text) | training(source, resident, options.trainable, text)
-    print(f"Planning took {planned['wall_s']:.0f} s, and the disk read {planned['estimate']['disk_bytes_s']:.3g} B/s.")
-    rows = ((name, estimated[name], value, estimated[name] / value) for name, value in measured.items())
-    print_table(("Figure", "Estimated", "Measured", "Ratio"), rows)
+    rounds = []
+    for _ in range(options.repeats):
+        estimated = command("plan", source, "--device", "cpu", "--resident", resident, *recipe)["speeds"]
+        measured = generating(source, resident, question, text) | training(source, resident, options.trainable, text)
+        rounds.append({name: (estimated[name], value, estimated[name] / value) for name, value in measured.items()})
+
+    def row(name: str) -> list[object]:
+        columns = list(zip(*(found[name] for found in rounds), strict=True))
+        return [name, *map(statistics.median, columns), f"{min(columns[2]):.2f} to {max(columns[2]):.2f}"]
+
+    print_table(("Figure", "Estimated", "Measured", "Ratio", "Range"), map(row, rounds[0]))
 
 
 def resident(options: argparse.Namespace) -> None:
@@ -72,4 +77,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", default=GRANITE, help="any model whose vocabulary is no smaller than Granite's")
     parser.add_argument("--trainable", default="lora")
+    parser.add_argument("--repeats", type=int, default=3)
     run_cases(parser, resident, paged)

@@ -20,6 +20,14 @@ from pagemoe.tools.sample_trunk import SampleTrunk
 from pagemoe.training.cost import DiskCost
 
 PROMPT_TOKENS, DECODING_CONTEXT = 512, 128
+# A reply keeps returning to the same experts: its share of misses is about this power of the share that is absent.
+_LOCALITY = 1.85
+_HIDDEN_SHARE = 0.4  # of a token's computing or its reading, whichever is shorter, that goes on during the other
+
+
+def _absent_share(plan: Plan) -> float:
+    """Of the experts, that are in neither slots nor the pinned cache."""
+    return 1 - min(1, max(plan.slots["weights"], plan.frames.get("weights", 0)) / plan.pools["weights"].count)
 
 
 class Speeds:
@@ -45,7 +53,9 @@ class Speeds:
         seconds = read.pop(None) / self.memory_bytes_s
         seconds += sum(n / rates.stream_rate(format, self._expert_bytes, self._like) for format, n in read.items())
         chosen = len(self._layers) * self._trunk.top_k * plan.pools["weights"].nbytes
-        return 1 / (seconds + self._disk.bytes_per_token / self._disk.disk_bytes_s + self._link_seconds(plan, chosen))
+        missed = min(self._disk.bytes_per_token, chosen * _absent_share(plan) ** _LOCALITY)
+        shorter, longer = sorted((seconds + self._link_seconds(plan, chosen), missed / self._disk.disk_bytes_s))
+        return 1 / (longer + (1 - _HIDDEN_SHARE) * shorter)
 
     def prefill_tok_s(self, plan: Plan) -> float:
         computing = self._sample_trunk.prefill(PROMPT_TOKENS)
@@ -100,9 +110,8 @@ class Speeds:
     def _paging_seconds(self, plan: Plan, tokens: int) -> float:
         """Of one pass through all layers, if routing is even."""
         unused = (1 - min(1, self._trunk.top_k / self._layers[0].count)) ** tokens
-        used, held = self._expert_bytes * (1 - unused), max(plan.slots["weights"], plan.frames.get("weights", 0))
-        absent = 1 - min(1, held / plan.pools["weights"].count)
-        return max(used * absent / self._disk.disk_bytes_s, self._link_seconds(plan, used))
+        used = self._expert_bytes * (1 - unused)
+        return max(used * _absent_share(plan) / self._disk.disk_bytes_s, self._link_seconds(plan, used))
 
     def _link_seconds(self, plan: Plan, nbytes: float) -> float:
         pages = plan.pools["weights"]
