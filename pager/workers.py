@@ -7,6 +7,7 @@ from pagemoe.pager import interrupts
 from pagemoe.pager.async_io import AsyncRead, ReadQueue
 from pagemoe.pager.errors import PagemoeError
 from pagemoe.pager.extents import ReadPlan
+from pagemoe.pager.openmp import work_alone
 
 THREADS = 4
 Transfer = Future[None] | AsyncRead
@@ -32,7 +33,7 @@ class Workers:
     """Runs jobs in the order given. A job waits only for earlier ones, so the threads cannot deadlock."""
 
     def __init__(self) -> None:
-        self._executor = ThreadPoolExecutor(THREADS, thread_name_prefix="pagemoe-io")
+        self._executor = ThreadPoolExecutor(THREADS, "pagemoe-io", work_alone)
         self._returning = self._executor
         self.reads = ReadQueue()
         self._lost: BaseException | None = None
@@ -40,7 +41,7 @@ class Workers:
     def duplex(self) -> None:
         """Give vital jobs, which carry pages away from the device, a queue of their own, so both directions move."""
         if self._returning is self._executor:
-            self._returning = ThreadPoolExecutor(THREADS, thread_name_prefix="pagemoe-return")
+            self._returning = ThreadPoolExecutor(THREADS, "pagemoe-return", work_alone)
 
     def submit(self, work: Callable[[], None], after: Iterable[Transfer | None], *, vital: bool = False) -> Transfer:
         """Run `work` once the jobs in `after` have ended, well or not.

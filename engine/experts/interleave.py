@@ -16,6 +16,7 @@ import torch
 
 from pagemoe.memory.heap import Heap
 from pagemoe.pager import interrupts
+from pagemoe.pager.openmp import release_team
 
 Work = Callable[[], None]  # one micro-batch, forward and backward
 
@@ -65,6 +66,7 @@ class Interleaver:
     def run(self, works: Sequence[Work]) -> None:
         settings = _thread_settings(self._device)
         runners = [_Runner(partial(self._main, work, settings)) for work in works]
+        release_team()
         try:
             while waiting := [runner for runner in runners if not runner.done]:
                 for runner in waiting:
@@ -91,6 +93,7 @@ class Interleaver:
         runner = self._running
         if runner is None or runner.thread is not threading.current_thread():
             return
+        release_team()
         with keeping_random_state(self._device):
             self._back.release()
             runner.go.acquire()
