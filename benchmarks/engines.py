@@ -9,7 +9,6 @@ engines.py step pagemoe MODEL.gguf TOKENS
 import inspect
 import json
 import os
-import resource
 import statistics
 import sys
 import time
@@ -17,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from llama_peer import peak_rss_mib
 
 Feed = Callable[[list[int], bool], float]  # tokens, and whether they start a new text
 _WINDOW = 512
@@ -139,4 +139,4 @@ def step(_: str, path: str, tokens: str) -> dict[str, float]:
 
 if __name__ == "__main__":
     found = {"turns": turns, "speed": speed, "loss": loss, "step": step}[sys.argv[1]](*sys.argv[2:])
-    print(json.dumps(found | {"peak_rss_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10}))
+    print(json.dumps(found | {"peak_rss_mib": peak_rss_mib()}))

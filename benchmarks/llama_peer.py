@@ -8,14 +8,19 @@ import ctypes
 import itertools
 import json
 import os
-import resource
 import sys
 import time
+from pathlib import Path
 
-import llama_cpp
+
+def peak_rss_mib() -> int:
+    """Of this program alone. `ru_maxrss` would start from that of the process that holds the rest of the RAM."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) >> 10
 
 
 def generate(path: str, count: str, *prompt: str) -> dict[str, float]:
+    import llama_cpp
+
     threads = os.cpu_count()
     model = llama_cpp.Llama(path, n_ctx=1024, n_threads=threads, n_threads_batch=threads, verbose=False)
     start = time.perf_counter()
@@ -23,11 +28,13 @@ def generate(path: str, count: str, *prompt: str) -> dict[str, float]:
     return {
         "prefill_tok_s": len(prompt) / (times[0] - start),
         "decode_tok_s": (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else 0.0,
-        "peak_rss_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10,
+        "peak_rss_mib": peak_rss_mib(),
     }
 
 
 def quantise(source: str, target: str, kind: str) -> dict[str, float]:
+    import llama_cpp
+
     settings = llama_cpp.llama_model_quantize_default_params()
     settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(settings)):
