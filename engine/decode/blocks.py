@@ -70,6 +70,8 @@ class Angles:
 
     def __call__(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor] | Tensor:
         like = torch.empty(0, dtype=dtype, device=positions.device)
+        if hasattr(self.module, "mrope_section"):  # time, height and width, which are alike for text
+            positions = positions.expand(3, -1, -1)
         return self.module(like, positions, *([self.layer_type] if self.layer_type else []))
 
     def cos_and_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:

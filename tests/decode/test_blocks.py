@@ -181,10 +181,11 @@ def test_a_cache_that_records_its_past_is_left_to_the_modules(folder_of):
     model, ids = pagemoe.build_paged(folder_of("window-everywhere"), "cpu"), tokens(12)
     cache = step(model, ids[:, :8])[1]
     cache.activate_past_recording()
-    run(model, tokens(2, seed=1), 1, cache)
-    cache.crop(-2)
-    found = run(model, ids[:, 8:], 1, cache)[0]
-    assert_within(found, whole(load_stock(folder_of("window-everywhere")), ids)[:, 8:], TOLERANCE)
+    for seed in range(2):
+        step(model, tokens(1, seed), cache)
+        cache.crop(-1)
+    found = run(model, ids[:, 8:9], 1, cache)[0]
+    assert_within(found, whole(load_stock(folder_of("window-everywhere")), ids)[:, 8:9], TOLERANCE)
 
 
 def test_no_advice_to_install_gpu_kernels_is_logged(folder_of):

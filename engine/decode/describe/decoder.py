@@ -63,7 +63,7 @@ def text_stack(model: PagedModel) -> Any:
 
 
 def _angles(base: Any, index: int) -> Angles | None:
-    if (module := getattr(base, "rotary_emb", None)) is None:
+    if (module := getattr(base, "rotary_emb", None) or getattr(base, "pos_emb", None)) is None:
         return None
     by_type = "layer_type" in inspect.signature(module.forward).parameters and not hasattr(module, "inv_freq")
     return Angles(module, base.config.layer_types[index] if by_type else None)
