@@ -10,8 +10,6 @@ from stand_in.child import delegate
 from support import save_stock
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-# These go first, so that no process is left alone with one at the end.
-SLOWEST = ("tests/memory/", "tests/runs/", "tests/test_", "tests/distributed/", "tests/integrations/", "tests/kernels/")
 
 # Tiny models gain nothing from threads, and spinning threads slow every other process.
 torch.set_num_threads(1)
@@ -21,7 +19,6 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job sta
 
 def pytest_collection_modifyitems(items):
     gc.freeze()  # or each collection would walk all that the imports made
-    items.sort(key=lambda item: not item.nodeid.startswith(SLOWEST))
     for item in items:
         if item.get_closest_marker("stand_in"):
             delegate(item)
